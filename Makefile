@@ -1,0 +1,51 @@
+# Each target first installs what it needs and the machine lacks.
+.PHONY: demo test lint bench soak fuzz package
+PYTHON := target/tools/python/bin
+NODE := tests/clients/node_modules/.bin
+export PATH := $(CURDIR)/target/tools/bin:$(PATH):/usr/sbin
+
+demo:
+	@scripts/setup build
+	cargo run --locked -- demo
+
+# The scenarios run twice: with the fast path, and with every request forwarded by Pingora.
+test:
+	@scripts/setup test
+	cargo test --locked
+	TEST_EXPRESS=off cargo test --locked --test scenarios -- --skip properties::
+
+lint:
+	@scripts/setup test
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir target --all-targets -- -D warnings
+	shellcheck .ci/run scripts/* packaging/debian/*
+	luacheck --quiet src benches
+	$(PYTHON)/ruff check --no-cache tests/clients/*.py
+	$(PYTHON)/ruff format --no-cache --check tests/clients/*.py
+	$(NODE)/eslint --config tests/clients/eslint.config.mjs src/admin tests/clients/*.mjs
+	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2022 --lib es2022,dom,dom.iterable --typeRoots src src/admin/page.js
+
+# ONLY picks the cases whose names contain it, as in: make bench ONLY=refused
+bench:
+	@scripts/setup bench
+	cargo bench --locked --bench counters --bench gate --bench proxies --bench scale -- $(ONLY)
+
+soak:
+	@scripts/setup test
+	cargo bench --locked --bench soak
+
+FUZZ_SECONDS := 60
+fuzz:
+	@scripts/setup fuzz
+	RUSTC_BOOTSTRAP=1 cargo fuzz run --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=fuzz/words.dict
+
+package:
+	@scripts/setup package
+	cargo build --locked --release
+	mkdir -p target/assets/man
+	target/release/tidegate man target/assets/man
+	target/release/tidegate schema >target/assets/schema.json
+	for shell in bash zsh fish; do target/release/tidegate completions $$shell >target/assets/$$shell; done
+	cargo deb --no-build

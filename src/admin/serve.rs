@@ -1,0 +1,47 @@
+//! A small HTTP server, for the admin listener and the demo's upstream.
+
+use crate::proxy::Listening;
+use http::{Response, header};
+use pingora::apps::ServerApp;
+use pingora::apps::http_app::{HttpServer, ServeHttp};
+use pingora::protocols::l4::stream::Stream;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Semaphore;
+
+const MOST_CONNECTIONS: usize = 256;
+/// Each connection has one request, and this long for it.
+const LONGEST_EXCHANGE: Duration = Duration::from_secs(10);
+
+/// Serves on the present runtime until the process ends.
+pub fn serve_http(listener: Listening, app: impl ServeHttp + Send + Sync + 'static) -> std::io::Result<()> {
+    let door = listener.open()?;
+    let (app, places) = (Arc::new(HttpServer::new_app(app)), Arc::new(Semaphore::new(MOST_CONNECTIONS)));
+    // Pingora closes after one answer when it believes itself to be shutting down.
+    let (_, closing) = tokio::sync::watch::channel(true);
+    tokio::spawn(async move {
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let (stream, _) = door.accept().await;
+            let (app, closing) = (app.clone(), closing.clone());
+            tokio::spawn(async move {
+                let _ =
+                    tokio::time::timeout(LONGEST_EXCHANGE, app.process_new(Box::new(Stream::from(stream)), &closing))
+                        .await;
+                drop(place);
+            });
+        }
+    });
+    Ok(())
+}
+
+pub fn respond(status: u16, content_type: &'static str, body: impl Into<Vec<u8>>) -> Response<Vec<u8>> {
+    let body = body.into();
+    let head = Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, content_type)
+        .header(header::CONTENT_LENGTH, body.len());
+    head.header(header::CACHE_CONTROL, "no-store")
+        .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+        .body(body)
+        .unwrap_or_default()
+}

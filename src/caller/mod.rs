@@ -1,0 +1,19 @@
+//! Who is asking: an address, and what a credential proves.
+
+mod address;
+mod credential;
+mod forwarded;
+
+pub use address::{Address, AddressRange, Ranges};
+pub use credential::{Digest, Doubt, Identity, Keys, Source, digest};
+pub use forwarded::Proxies;
+
+use std::sync::Arc;
+
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub address: Address,
+    /// Whether the peer is one of `trusted_proxies`.
+    pub via_trusted: bool,
+    pub identity: Result<Arc<Identity>, Doubt>,
+}

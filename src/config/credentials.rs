@@ -1,0 +1,161 @@
+//! `[credentials]`, and the keys file.
+
+use super::file;
+use super::source::{Files, Source};
+use super::units::{header_name, timeout, web_url};
+use super::values::{At, Hidden, each};
+use crate::caller::{self, Digest, Identity, Keys};
+use crate::clock::{MINUTE, Nanos, SECOND};
+use reqwest::Url;
+use std::sync::Arc;
+
+#[derive(Debug)]
+pub struct Credentials {
+    pub from: Vec<caller::Source>,
+    pub keys: Keys,
+    pub jwt: Option<Jwt>,
+    pub introspect: Option<Introspect>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Jwt {
+    pub keys: KeySet,
+    pub issuer: String,
+    pub audiences: Vec<String>,
+    pub claims: Claims,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum KeySet {
+    Url(Url),
+    /// The text of a file that holds at least one usable key.
+    Text(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Introspect {
+    pub url: Url,
+    pub client: Option<(String, Hidden)>,
+    pub claims: Claims,
+    pub cache: Nanos,
+    pub timeout: Nanos,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claims {
+    pub account: String,
+    pub app: String,
+    pub plan: String,
+}
+
+impl Credentials {
+    /// Whether a header, named in lower case, may hold a credential.
+    pub(super) fn may_be_in(&self, header: &str) -> bool {
+        let is_listed = |source: &caller::Source| matches!(source, caller::Source::Header(name) if name.eq_ignore_ascii_case(header));
+        matches!(header, "authorization" | "proxy-authorization" | "cookie" | "x-api-key")
+            || self.from.iter().any(is_listed)
+    }
+}
+
+pub(super) fn compile(file: &file::Credentials, source: &Source, files: &mut Files) -> Credentials {
+    let from = match &file.from {
+        Some(places) => places.each().filter_map(|place| source.read(&place, credential_source)).collect(),
+        None => vec![caller::Source::Bearer, caller::Source::Header("x-api-key".into())],
+    };
+    Credentials {
+        from,
+        keys: file
+            .keys_file
+            .as_ref()
+            .and_then(|path| source.include(path, files, |source, _| keys(source)))
+            .unwrap_or_default(),
+        jwt: file.jwt.as_ref().and_then(|table| jwt(table, source, files)),
+        introspect: file.introspect.as_ref().and_then(|table| introspect(table, source, files)),
+    }
+}
+
+fn credential_source(text: &str) -> Result<caller::Source, &'static str> {
+    let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+    match (kind.trim().to_ascii_lowercase().as_str(), name.trim()) {
+        ("bearer", "") => Ok(caller::Source::Bearer),
+        ("basic", "") => Ok(caller::Source::Basic),
+        ("header", name) => header_name(name).map(caller::Source::Header),
+        ("query", name) if !name.is_empty() => Ok(caller::Source::Query(name.into())),
+        ("cookie", name) if !name.is_empty() => Ok(caller::Source::Cookie(name.into())),
+        _ => Err("write \"bearer\", \"basic\", \"header:NAME\", \"query:NAME\" or \"cookie:NAME\""),
+    }
+}
+
+fn keys(source: &Source) -> Keys {
+    let entries = source.parse::<file::KeysFile>().unwrap_or_default().keys;
+    let mut keys = Keys::with_capacity_and_hasher(entries.len(), Default::default());
+    for At { value: entry, span } in entries {
+        let (Some(hash), Some(account)) = (entry.sha256, entry.account.filter(|account| !account.is_empty())) else {
+            source.missing(
+                &span,
+                "a key needs `sha256` and `account`: `tidegate key --account NAME` prints a whole entry",
+            );
+            continue;
+        };
+        let mut digest = Digest::default();
+        // The value is not repeated: it may be the key itself, pasted by mistake.
+        if hex::decode_to_slice(hash.trim(), &mut digest).is_err() {
+            source
+                .wrong(&hash, "`sha256` takes the 64 hex digits of the key's hash: `tidegate key --import` makes them");
+            continue;
+        }
+        let identity = Identity {
+            key: Some(digest),
+            name: entry.name.unwrap_or_else(|| hex::encode(&digest[..4])).into(),
+            account: Some(account.into()),
+            app: entry.app.unwrap_or_default().into(),
+            plan: entry.plan.map(Into::into),
+        };
+        if let Some(earlier) = keys.insert(digest, Arc::new(identity)) {
+            source.wrong(&hash, format!("this key is already listed, as {:?}: remove one entry", earlier.name));
+        }
+    }
+    keys
+}
+
+fn claims(table: &file::Claims) -> Claims {
+    let or = |name: &Option<String>, default: &str| name.clone().unwrap_or_else(|| default.into());
+    Claims { account: or(&table.account, "sub"), app: or(&table.app, "client_id"), plan: or(&table.plan, "plan") }
+}
+
+fn jwt(table: &At<file::Jwt>, source: &Source, files: &mut Files) -> Option<Jwt> {
+    let audiences: Vec<_> = each(&table.audience).map(|audience| audience.value).collect();
+    let (Some(jwks), Some(issuer), false) = (&table.jwks, &table.issuer, audiences.is_empty()) else {
+        source.missing(
+            &table.span,
+            "add `jwks`, `issuer` and `audience`: without all three, a token made for another service would pass",
+        );
+        return None;
+    };
+    let keys = if jwks.contains("://") {
+        KeySet::Url(source.read(jwks, web_url)?)
+    } else {
+        let text = source.read_file(jwks, files)?;
+        source.read(jwks, |_| crate::identity::SigningKeys::parse(text.as_bytes()))?;
+        KeySet::Text(text)
+    };
+    Some(Jwt { keys, issuer: issuer.value.clone(), audiences, claims: claims(&table.claims) })
+}
+
+fn introspect(table: &At<file::Introspect>, source: &Source, files: &mut Files) -> Option<Introspect> {
+    let client = match (&table.client_id, &table.client_secret) {
+        (Some(id), Some(secret)) => secret.reveal(source, files).map(|secret| (id.value.clone(), secret)),
+        (None, None) => None,
+        _ => {
+            source.missing(&table.span, "give both `client_id` and `client_secret`, or neither");
+            None
+        }
+    };
+    let cache = source.read_or(&table.cache, MINUTE, timeout);
+    let timeout = source.read_or(&table.timeout, SECOND, timeout);
+    let Some(url) = &table.url else {
+        source.missing(&table.span, "add the `url` of the introspection endpoint");
+        return None;
+    };
+    Some(Introspect { url: source.read(url, web_url)?, client, claims: claims(&table.claims), cache, timeout })
+}

@@ -1,0 +1,141 @@
+//! From TOML to a validated, compiled [`Policy`]. A policy holds no invalid value.
+
+mod allowances;
+mod calendar;
+mod credentials;
+mod file;
+mod limits;
+mod listeners;
+mod replies;
+mod routes;
+mod server;
+mod source;
+mod store;
+mod units;
+mod upstreams;
+mod values;
+
+pub use allowances::{Allowance, Basis, Tier};
+pub use calendar::Calendar;
+pub use credentials::{Claims, Credentials, Introspect, Jwt, KeySet};
+pub use limits::{Limit, Per};
+pub use listeners::{Acme, Endpoint, Listener, Tls, read_certificate};
+pub use routes::{Mcp, Route};
+pub use server::{AccessLog, Bounds, LogTarget, Server};
+pub use source::{Files, Mistake, Mistakes};
+pub use store::{OnFailure, Store, Topology};
+pub use units::duration;
+pub use upstreams::{Health, Origin, Scheme, Timeouts, Upstream};
+pub use values::Hidden;
+
+use crate::clock::HOUR;
+use crate::counter::Algorithm;
+use crate::matching::Router;
+use source::Source;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+#[derive(Debug)]
+pub struct Policy {
+    pub server: Server,
+    pub bounds: Bounds,
+    pub listeners: Vec<Listener>,
+    pub upstreams: Vec<Upstream>,
+    pub credentials: Credentials,
+    pub store: Option<Store>,
+    pub limits: Vec<Limit>,
+    /// In the file's order. One more, the last, stands for the requests that none matches.
+    pub routes: Vec<Route>,
+    pub router: Router,
+    /// The request headers that `replay` needs from the access log. None holds a credential.
+    pub logged_headers: BTreeSet<String>,
+    pub cost_headers: BTreeSet<String>,
+}
+
+impl Policy {
+    /// Reads a file and those that it names. `files` learns of each, also when there are mistakes.
+    pub fn load(path: &Path, files: &mut Files) -> Result<Self, Mistakes> {
+        let text = files.read(path).map_err(|error| Mistake::unreadable(path, &error))?;
+        Self::compile(&Source::new(path, &text), files)
+    }
+
+    /// Reads `text` as if it were the file at `path`.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, Mistakes> {
+        Self::compile(&Source::new(path, text), &mut Files::default())
+    }
+
+    fn compile(source: &Source, files: &mut Files) -> Result<Self, Mistakes> {
+        let Some(file) = source.parse::<file::File>() else { return Err(source.take_mistakes()) };
+        let mut server = server::compile(&file.server, source, files);
+        let bounds = server::bounds(&file.bounds, source);
+        let listeners = listeners::compile(&file, &server, source, files);
+        let upstreams = upstreams::compile(&file, source, files);
+        let credentials = credentials::compile(&file.credentials, source, files);
+        let store = file.store.as_ref().and_then(|store| store::compile(store, source, files));
+        let replies = replies::compile(&file, source);
+        let limits = limits::compile(&file, &server, &replies, source, files);
+        server.guards = routes::guards(&file, &limits, source);
+        let (routes, router) = routes::compile(&file, &server, &bounds, &limits, &replies, source);
+        match source.take_mistakes() {
+            mistakes if mistakes.is_empty() => {
+                let accept = file.routes.iter().any(|route| route.accept.is_some()).then_some("accept");
+                let named: BTreeSet<_> =
+                    limits.iter().flat_map(Limit::headers).chain(accept).map(str::to_ascii_lowercase).collect();
+                let logged_headers = named.into_iter().filter(|name| !credentials.may_be_in(name)).collect();
+                let cost_headers = limits.iter().filter_map(|limit| limit.cost_header.clone()).collect();
+                Ok(Self {
+                    server,
+                    bounds,
+                    listeners,
+                    upstreams,
+                    credentials,
+                    store,
+                    limits,
+                    routes,
+                    router,
+                    logged_headers,
+                    cost_headers,
+                })
+            }
+            mistakes => Err(mistakes),
+        }
+    }
+
+    /// The place in `routes` of the requests that no route matches.
+    pub fn unmatched(&self) -> usize {
+        self.routes.len() - 1
+    }
+
+    /// What `run` needs beyond a valid file: a place for everything that must outlive a restart.
+    /// `check` cannot insist on it, since systemd names the directory only to the running service.
+    pub fn needs_state_dir(&self) -> Option<String> {
+        let is_long = |tier: &Tier| tier.rate.algorithm != Algorithm::Concurrent && tier.rate.period > HOUR;
+        let long = self.limits.iter().find(|limit| !limit.shared && limit.tiers.iter().any(is_long));
+        let reason = match long {
+            _ if self.server.state_dir.is_some() => return None,
+            Some(limit) => {
+                format!("the limit \"{}\" has a window longer than an hour, which a restart would refill", limit.name)
+            }
+            None if self.listeners.iter().any(|listener| matches!(listener.tls, Some(Tls::Acme(_)))) => {
+                "`acme` must keep its account and certificates".into()
+            }
+            None => return None,
+        };
+        Some(format!("{reason}: set `state_dir` under [server]"))
+    }
+}
+
+/// The admin listener and its token. The rest of the file may be wrong, or closed to this user.
+pub fn admin_access(path: &Path) -> Result<(Option<Endpoint>, Option<Hidden>), Mistakes> {
+    let files = &mut Files::default();
+    let source = Source::new(path, &files.read(path).map_err(|error| Mistake::unreadable(path, &error))?);
+    let Some(file) = source.parse::<file::File>() else { return Err(source.take_mistakes()) };
+    source.take_mistakes();
+    let access = server::admin(&file.server, &source, files);
+    Some(source.take_mistakes()).filter(|mistakes| !mistakes.is_empty()).map_or(Ok(access), Err)
+}
+
+/// The JSON Schema of the file, for editors.
+pub fn schema() -> schemars::Schema {
+    schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<file::File>()
+}

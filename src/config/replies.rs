@@ -1,0 +1,60 @@
+//! `[replies]`.
+
+use super::file::{self, File};
+use super::source::Source;
+use super::units::duration;
+use super::values::{At, text};
+use crate::clock::seconds;
+use crate::reply::{Custom, Escape, Template};
+use std::sync::Arc;
+
+pub(super) struct Replies<'a> {
+    names: &'a file::Named<file::Reply>,
+    replies: Vec<Arc<Custom>>,
+}
+
+impl Replies<'_> {
+    pub fn find(&self, name: &Option<At<String>>, source: &Source) -> Option<Arc<Custom>> {
+        source.find(name.as_ref()?, "replies", self.names.keys()).map(|place| self.replies[place].clone())
+    }
+}
+
+pub(super) fn compile<'a>(file: &'a File, source: &Source) -> Replies<'a> {
+    Replies {
+        names: &file.replies,
+        replies: file.replies.values().map(|table| Arc::new(reply(table, source))).collect(),
+    }
+}
+
+fn reply(table: &file::Reply, source: &Source) -> Custom {
+    let media_type = |text: &str| {
+        let is_valid = text.contains('/') && text.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic());
+        is_valid.then(|| text.trim().to_owned()).ok_or("write a media type such as \"application/json\"")
+    };
+    let least_wait = |text: &str| match text {
+        "false" => Ok(None),
+        "true" => Ok(Some(0)),
+        _ => text
+            .parse::<u32>()
+            .map(u64::from)
+            .or_else(|_| duration(text).map(seconds))
+            .map(Some)
+            .map_err(|_| "write a number of seconds, or false"),
+    };
+    let content_type = source.read_or(&table.content_type, "application/json".into(), media_type);
+    let status = table.status.as_ref().map(|_| source.within(&table.status, 429, 200..=599) as u16);
+    if let Some(status) = table.status.as_ref().filter(|status| matches!(status.value, 204 | 205 | 304)) {
+        source.wrong(status, "this status can have no body: choose another");
+    }
+    let body = table.body.as_ref().and_then(|body| {
+        Template::parse(body, Escape::of(&content_type))
+            .and_then(Template::checked)
+            .map_err(|remedy| source.wrong(body, remedy))
+            .ok()
+    });
+    Custom {
+        status,
+        least_wait: source.read_or(&text(&table.retry_after), Some(0), least_wait),
+        body: body.map(|template| (content_type, template)),
+    }
+}

@@ -1,0 +1,313 @@
+//! `[[routes]]`, with `[defaults]` filled in.
+
+use super::file::{self, File};
+use super::limits::Limit;
+use super::replies::Replies;
+use super::server::{Bounds, Server};
+use super::source::Source;
+use super::units::{custom_header_name, duration, size, web_url};
+use super::values::{At, Words, each, text};
+use crate::clock::{MINUTE, Nanos};
+use crate::counter::{Algorithm, LARGEST_COUNT};
+use crate::matching::{HostPattern, PathGlob, Router, Rule, star_matches};
+use crate::mcp::TOOLS_CALL;
+use crate::reply::{Custom, Dialects, Escape, Style, Template};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+const UNMATCHED: &str = "unmatched";
+const LONGEST_DELAY: Nanos = 5 * MINUTE;
+const TOOL_ERROR: &str = "Too many tool calls. Try again in ${retry_after} seconds.";
+
+#[derive(Debug)]
+pub struct Route {
+    pub name: String,
+    /// `None` only for unmatched requests, where there is no upstream `default`, and for `usage`.
+    pub upstream: Option<usize>,
+    pub limits: Vec<usize>,
+    pub cost: u64,
+    pub delay: Nanos,
+    pub refusal: Option<Arc<Custom>>,
+    pub unavailable: Option<Arc<Custom>>,
+    pub trust_upstream: bool,
+    pub usage: bool,
+    pub style: Style,
+    pub mcp: Option<Mcp>,
+    /// Whether a limit of its own or of the server looks at credentials.
+    pub needs_identity: bool,
+}
+
+#[derive(Debug)]
+pub struct Mcp {
+    count: Vec<String>,
+    /// `None` refuses over HTTP.
+    pub tool_error: Option<Template>,
+    /// Names in lower case; those without a star come first.
+    tool_costs: Vec<(String, u64)>,
+    pub max_body: usize,
+}
+
+impl Mcp {
+    pub fn counts(&self, method: &str) -> bool {
+        self.count.iter().any(|pattern| star_matches(pattern.as_bytes(), method.as_bytes()))
+    }
+
+    pub fn has_tool_costs(&self) -> bool {
+        !self.tool_costs.is_empty()
+    }
+
+    /// Takes the tool's name in lower case.
+    pub fn cost_of(&self, tool: &str) -> Option<u64> {
+        self.tool_costs
+            .iter()
+            .find(|(pattern, _)| star_matches(pattern.as_bytes(), tool.as_bytes()))
+            .map(|(_, cost)| *cost)
+    }
+}
+
+struct Context<'a> {
+    file: &'a File,
+    server: &'a Server,
+    bounds: &'a Bounds,
+    limits: &'a [Limit],
+    replies: &'a Replies<'a>,
+    source: &'a Source,
+}
+
+/// `server.limits`.
+pub(super) fn guards(file: &File, limits: &[Limit], source: &Source) -> Vec<usize> {
+    let guards = find_limits(&file.server.limits, file, source);
+    for (name, _) in guards.iter().filter(|(_, place)| limits[*place].is_about_tools()) {
+        source.wrong(
+            name,
+            "the server's limits are charged before any body is read: name a limit on tools on an MCP route",
+        );
+    }
+    guards.into_iter().map(|(_, place)| place).collect()
+}
+
+fn find_limits(names: &Option<At<Words>>, file: &File, source: &Source) -> Vec<(At<String>, usize)> {
+    let mut seen = HashSet::new();
+    let place =
+        |name: &At<String>| file.limits.get_index_of(name).or_else(|| source.find(name, "limits", file.limits.keys()));
+    each(names)
+        .filter_map(|name| place(&name).map(|place| (name, place)))
+        .filter(|(_, place)| seen.insert(*place))
+        .collect()
+}
+
+pub(super) fn compile(
+    file: &File,
+    server: &Server,
+    bounds: &Bounds,
+    limits: &[Limit],
+    replies: &Replies,
+    source: &Source,
+) -> (Vec<Route>, Router) {
+    let context = Context { file, server, bounds, limits, replies, source };
+    let defaults = &file.defaults;
+    let words = [&defaults.name, &defaults.accept].into_iter().flatten().map(|at| &at.span);
+    for span in
+        words.chain([&defaults.paths, &defaults.methods, &defaults.hosts].into_iter().flatten().map(|at| &at.span))
+    {
+        source.report(span, "a route's name and what it matches have no default: move this key to a route");
+    }
+    let rules: Vec<_> = file.routes.iter().map(|table| rule(table, source)).collect();
+    let mut routes: Vec<_> = file.routes.iter().map(|table| context.route(table)).collect();
+    let router = Router::new(rules);
+    let mut names = HashSet::from([UNMATCHED]);
+    for (place, table) in file.routes.iter().enumerate() {
+        if let Some(name) = table.name.as_ref().filter(|name| !names.insert(name)) {
+            source.wrong(name, format!("the name {:?} is taken: give each route its own", name.value));
+        }
+        if let Some(earlier) = router.shadow_of(place) {
+            let (own, earlier) = (&routes[place].name, &routes[earlier].name);
+            source.missing(&table.span, format!("the route {own:?} can never match, since {earlier:?} comes first and takes its requests: move it up, or remove it"));
+        }
+    }
+    routes.push(context.unmatched());
+    (routes, router)
+}
+
+fn rule(table: &At<file::Route>, source: &Source) -> Rule {
+    if each(&table.paths).next().is_none() {
+        source.missing(&table.span, "this route matches nothing: add paths = [\"/api/**\"], or [\"/**\"] for all");
+    }
+    for list in [&table.methods, &table.hosts].into_iter().flatten().filter(|list| list.each().next().is_none()) {
+        source.wrong(list, "an empty list matches nothing: remove the key to match all");
+    }
+    let method = |text: &str| {
+        let is_valid =
+            !text.trim().is_empty() && text.trim().bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+        is_valid
+            .then(|| text.trim().to_ascii_uppercase())
+            .ok_or("write each method by itself, as in [\"GET\", \"POST\"]")
+    };
+    let media_type = |text: &str| {
+        let is_valid = text.contains('/') && !text.contains(['*', ',', ';']);
+        is_valid
+            .then(|| Some(text.trim().to_ascii_lowercase()))
+            .ok_or("write one media type, such as \"text/markdown\"")
+    };
+    let mut rule = Rule {
+        paths: each(&table.paths).filter_map(|path| source.read(&path, PathGlob::parse)).collect(),
+        methods: each(&table.methods).filter_map(|text| source.read(&text, method)).collect(),
+        hosts: each(&table.hosts).filter_map(|host| source.read(&host, HostPattern::parse)).collect(),
+        accept: source.read_or(&table.accept, None, media_type),
+    };
+    if rule.lists_method("GET") {
+        rule.methods.push("HEAD".into());
+    }
+    rule
+}
+
+impl Context<'_> {
+    fn route(&self, own: &At<file::Route>) -> Route {
+        let (source, defaults) = (self.source, &self.file.defaults);
+        macro_rules! key {
+            ($key:ident) => {
+                if own.$key.is_some() { &own.$key } else { &defaults.$key }
+            };
+        }
+        let usage = key!(usage).unwrap_or(false);
+        let upstream = key!(upstream).clone().unwrap_or_else(|| own.with("default".into()));
+        let limits = find_limits(key!(limits), self.file, source);
+        let cost = source.within(key!(cost), 1, 0..=LARGEST_COUNT);
+        let delay = |text: &str| {
+            Some(duration(text)?)
+                .filter(|&delay| delay <= LONGEST_DELAY)
+                .ok_or("write a delay of up to 5min".to_owned())
+        };
+        for (name, place) in &limits {
+            let limit = &self.limits[*place];
+            if self.server.guards.contains(place) {
+                source.wrong(
+                    name,
+                    format!("{:?} already guards every request, under [server]: remove it here", limit.name),
+                );
+            }
+            if limit.is_about_tools() && key!(mcp).is_none() && !usage {
+                source.missing(
+                    &name.span,
+                    format!("{:?} counts tool calls, which only an MCP route sees: add [routes.mcp]", limit.name),
+                );
+            }
+            self.check_cost(key!(cost).as_ref(), limit);
+        }
+        let limits: Vec<_> = match usage && key!(limits).is_none() {
+            true => (0..self.limits.len()).filter(|place| !self.server.guards.contains(place)).collect(),
+            false => limits.into_iter().map(|(_, place)| place).collect(),
+        };
+        Route {
+            name: own.name.clone().or_else(|| each(&own.paths).next()).unwrap_or_default().value,
+            upstream: if usage { None } else { source.find(&upstream, "upstreams", self.file.upstreams.keys()) },
+            cost,
+            delay: source.read_or(key!(delay), 0, delay),
+            refusal: self.replies.find(key!(refusal), source),
+            unavailable: self.replies.find(key!(unavailable), source),
+            trust_upstream: key!(trust_upstream).unwrap_or(false),
+            usage,
+            style: self.style(key!(headers), key!(request_id_header), key!(cors_origins)),
+            mcp: key!(mcp).as_ref().map(|table| self.mcp(table, &limits)),
+            needs_identity: usage || self.needs_identity(&limits),
+            limits,
+        }
+    }
+
+    fn unmatched(&self) -> Route {
+        let defaults = &self.file.defaults;
+        Route {
+            name: UNMATCHED.into(),
+            upstream: self.file.upstreams.keys().position(|name| name.value == "default"),
+            limits: Vec::new(),
+            cost: 0,
+            delay: 0,
+            refusal: self.replies.find(&defaults.refusal, self.source),
+            unavailable: self.replies.find(&defaults.unavailable, self.source),
+            trust_upstream: false,
+            usage: false,
+            style: self.style(&defaults.headers, &defaults.request_id_header, &defaults.cors_origins),
+            mcp: None,
+            needs_identity: self.needs_identity(&[]),
+        }
+    }
+
+    fn needs_identity(&self, limits: &[usize]) -> bool {
+        limits.iter().chain(&self.server.guards).any(|&place| self.limits[place].needs_identity())
+    }
+
+    fn check_cost(&self, cost: Option<&At<u64>>, limit: &Limit) {
+        if let (Some(cost), Some(most)) = (cost, limit.tiers.iter().map(|tier| tier.rate.burst).max())
+            && cost.value > most
+            && limit.algorithm != Algorithm::Concurrent
+        {
+            let name = &limit.name;
+            self.source.wrong(cost, format!("a cost of {} can never fit the limit {name:?}, which allows {most}: lower the cost or raise the limit", cost.value));
+        }
+    }
+
+    fn style(
+        &self,
+        headers: &Option<At<Words>>,
+        request_id: &Option<At<String>>,
+        origins: &Option<At<Words>>,
+    ) -> Style {
+        let source = self.source;
+        let mut dialects = Dialects { plain: headers.is_none(), ietf: headers.is_none(), ..Dialects::default() };
+        for word in each(headers) {
+            match word.trim().to_ascii_lowercase().as_str() {
+                "ratelimit" => dialects.plain = true,
+                "ietf" => dialects.ietf = true,
+                x @ ("x-ratelimit" | "x-ratelimit-epoch") if !dialects.x => {
+                    (dialects.x, dialects.epoch) = (true, x.ends_with("epoch"))
+                }
+                "x-ratelimit" | "x-ratelimit-epoch" => {
+                    source.wrong(&word, "\"x-ratelimit\" and \"x-ratelimit-epoch\" write the same headers: keep one")
+                }
+                _ => source.wrong(
+                    &word,
+                    format!(
+                        "{:?}: `headers` takes \"ratelimit\", \"ietf\", \"x-ratelimit\" and \"x-ratelimit-epoch\"",
+                        word.value
+                    ),
+                ),
+            }
+        }
+        let origin = |text: &str| {
+            let url = web_url(text).ok().filter(|url| url.path() == "/" && !text.contains('*'));
+            url.map(|url| url.origin().ascii_serialization())
+                .ok_or("write one origin with no path or star, such as \"https://app.example.com\"")
+        };
+        let request_id = request_id.as_ref().and_then(|name| source.read(name, custom_header_name));
+        Style::new(dialects, request_id, each(origins).filter_map(|text| source.read(&text, origin)).collect())
+    }
+
+    fn mcp(&self, table: &file::Mcp, limits: &[usize]) -> Mcp {
+        let source = self.source;
+        let message = table.message.clone().unwrap_or(At { value: TOOL_ERROR.into(), span: 0..0 });
+        let message = source.read(&message, |text| Template::parse(text, Escape::None));
+        let mut tool_costs = Vec::new();
+        for (tool, cost) in &table.tool_costs {
+            let tool = tool.trim().to_lowercase();
+            let covering = limits.iter().map(|&place| &self.limits[place]).filter(|limit| limit.covers_tool(&tool));
+            covering.for_each(|limit| self.check_cost(Some(cost), limit));
+            tool_costs.push((tool, source.within(&Some(cost.clone()), 1, 0..=LARGEST_COUNT)));
+        }
+        tool_costs.sort_by_key(|(tool, _)| tool.contains('*'));
+        let room = self.bounds.inspected.min(self.bounds.inspected_per_address);
+        let max_body = |text: &str| {
+            Some(size(text)?)
+                .filter(|&size| size <= room)
+                .ok_or("this is more than one address may hold: raise `inspected` under [bounds]".to_owned())
+        };
+        Mcp {
+            count: table.count.as_ref().map_or_else(
+                || vec![TOOLS_CALL.into()],
+                |methods| methods.each().map(|method| method.trim().into()).collect(),
+            ),
+            tool_error: message.filter(|_| table.refuse != Some(file::Refuse::Http)),
+            tool_costs,
+            max_body: source.read_or(&text(&table.max_body), room.min(8 << 20), max_body),
+        }
+    }
+}

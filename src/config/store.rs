@@ -1,0 +1,81 @@
+//! `[store]`.
+
+use super::file;
+use super::listeners::roots;
+use super::source::{Files, Source};
+use super::units::timeout;
+use super::values::{At, Hidden, each};
+use crate::clock::{MILLISECOND, Nanos};
+use redis::IntoConnectionInfo;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Store {
+    /// A URL may hold a password.
+    pub urls: Vec<Hidden>,
+    pub topology: Topology,
+    pub username: Option<String>,
+    pub password: Option<Hidden>,
+    /// PEM text. `None` is the system's roots.
+    pub roots: Option<String>,
+    pub prefix: String,
+    pub timeout: Nanos,
+    pub on_failure: OnFailure,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Topology {
+    Standalone,
+    Sentinel { master: String },
+    Cluster,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnFailure {
+    /// Each node goes on from what it last knew.
+    Local,
+    /// Every request passes.
+    Allow,
+    /// Every request that a shared limit covers gets 503.
+    Refuse,
+}
+
+pub(super) fn compile(table: &At<file::Store>, source: &Source, files: &mut Files) -> Option<Store> {
+    let mut urls = Vec::new();
+    for url in each(&table.url) {
+        let text = url.trim().replacen("valkey", "redis", usize::from(url.trim().starts_with("valkey")));
+        if text.as_str().into_connection_info().is_err() {
+            source.wrong(&url, "write a URL such as \"redis://127.0.0.1:6379\", or rediss:// for TLS");
+        }
+        urls.push(Hidden(text));
+    }
+    let topology = match (&table.sentinel, table.cluster.as_ref().filter(|cluster| cluster.value)) {
+        (Some(_), Some(cluster)) => {
+            source.wrong(cluster, "a store has `sentinel` or `cluster`: remove one");
+            return None;
+        }
+        (Some(master), None) => Topology::Sentinel { master: master.value.clone() },
+        (None, Some(_)) => Topology::Cluster,
+        (None, None) => Topology::Standalone,
+    };
+    match urls.len() {
+        0 => source.missing(&table.span, "add url = \"redis://127.0.0.1:6379\""),
+        2.. if topology == Topology::Standalone => {
+            source.missing(&table.span, "several URLs need sentinel = \"NAME\" or cluster = true")
+        }
+        _ => {}
+    }
+    let prefix = |text: &str| {
+        if text.contains(['{', '}']) { Err("braces choose a Cluster slot: leave them out") } else { Ok(text.into()) }
+    };
+    Some(Store {
+        urls,
+        topology,
+        username: table.username.clone(),
+        password: table.password.as_ref().and_then(|password| password.reveal(source, files)),
+        roots: roots(&table.ca_file, source, files).map(|(text, _)| text),
+        prefix: source.read_or(&table.prefix, "tidegate:".into(), prefix),
+        timeout: source.read_or(&table.timeout, 50 * MILLISECOND, timeout),
+        on_failure: table.on_failure.unwrap_or(OnFailure::Local),
+    })
+}

@@ -1,0 +1,202 @@
+//! The shapes that a value in the file may take.
+
+use super::source::{Files, Source};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+
+/// A value with its place in the text.
+#[derive(Clone, Debug, Default)]
+pub struct At<T> {
+    pub value: T,
+    pub span: Range<usize>,
+}
+
+impl<T> At<T> {
+    pub fn with<U>(&self, value: U) -> At<U> {
+        At { value, span: self.span.clone() }
+    }
+}
+
+impl<T> Deref for At<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T: PartialEq> PartialEq for At<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}
+
+impl<T: Eq> Eq for At<T> {}
+
+impl<T: std::hash::Hash> std::hash::Hash for At<T> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.value.hash(state);
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        toml::Spanned::deserialize(deserializer)
+            .map(|spanned| Self { span: spanned.span(), value: spanned.into_inner() })
+    }
+}
+
+/// A list, or one word that stands for a list of it alone.
+#[derive(Clone, Debug, Default)]
+pub struct Words(Vec<At<String>>);
+
+impl At<Words> {
+    /// Each word with its place; a lone word has the place of the whole value.
+    pub fn each(&self) -> impl Iterator<Item = At<String>> {
+        self.0.iter().map(|word| if word.span.is_empty() { self.with(word.value.clone()) } else { word.clone() })
+    }
+}
+
+pub fn each(words: &Option<At<Words>>) -> impl Iterator<Item = At<String>> {
+    words.iter().flat_map(At::each)
+}
+
+impl<'de> Deserialize<'de> for Words {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(match Either::<Vec<At<String>>>::deserialize(deserializer)? {
+            Either::Text(word) => Self(vec![At { value: word, span: 0..0 }]),
+            Either::Other(words) => Self(words),
+        })
+    }
+}
+
+/// Text, or a list or a table. Unlike an untagged enum, it keeps places and precise messages.
+#[derive(Clone, Debug, JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub enum Either<T> {
+    Text(String),
+    Other(T),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Either<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Shape<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Shape<T> {
+            type Value = Either<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+                Ok(Either::Text(text.into()))
+            }
+
+            fn visit_seq<S: SeqAccess<'de>>(self, seq: S) -> Result<Self::Value, S::Error> {
+                T::deserialize(SeqAccessDeserializer::new(seq)).map(Either::Other)
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Self::Value, M::Error> {
+                T::deserialize(MapAccessDeserializer::new(map)).map(Either::Other)
+            }
+        }
+
+        deserializer.deserialize_any(Shape(PhantomData))
+    }
+}
+
+/// Text, a whole number or a boolean, each read as its text: `"8MiB"` or `1024`, `60` or `false`.
+#[derive(Clone, Debug)]
+pub struct Scalar(String);
+
+impl At<Scalar> {
+    pub fn text(&self) -> At<String> {
+        self.with(self.0.clone())
+    }
+}
+
+pub fn text(scalar: &Option<At<Scalar>>) -> Option<At<String>> {
+    scalar.as_ref().map(At::text)
+}
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => Ok(Self(text)),
+            plain @ (toml::Value::Integer(_) | toml::Value::Boolean(_)) => Ok(Self(plain.to_string())),
+            other => Err(D::Error::custom(format!(
+                "invalid type: {}, expected a string or a whole number",
+                other.type_str()
+            ))),
+        }
+    }
+}
+
+/// Where a secret is kept, if not in the file itself.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "text, { env = \"NAME\" } or { file = \"PATH\" }")]
+pub struct Elsewhere {
+    /// An environment variable.
+    env: Option<At<String>>,
+    /// A file; blanks around its text are dropped.
+    file: Option<At<String>>,
+}
+
+pub type Secret = At<Either<Elsewhere>>;
+
+/// A secret's text. It does not show in `Debug` output.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Hidden(pub String);
+
+impl fmt::Debug for Hidden {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(secret)")
+    }
+}
+
+impl Secret {
+    pub(super) fn reveal(&self, source: &Source, files: &mut Files) -> Option<Hidden> {
+        let text = match &self.value {
+            Either::Text(text) => text.clone(),
+            Either::Other(Elsewhere { env: Some(name), file: None }) => {
+                source.read(name, |name| std::env::var(name).map_err(|_| "set this environment variable"))?
+            }
+            Either::Other(Elsewhere { env: None, file: Some(path) }) => source.read_file(path, files)?.trim().into(),
+            Either::Other(_) => {
+                source.missing(&self.span, "write either { env = \"NAME\" } or { file = \"PATH\" }");
+                return None;
+            }
+        };
+        Some(Hidden(text))
+    }
+}
+
+macro_rules! schema {
+    ([$($generic:tt)*] $type:ty, |$generator:pat_param| $schema:expr) => {
+        impl<$($generic)*> JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema($generator: &mut SchemaGenerator) -> Schema {
+                $schema
+            }
+        }
+    };
+}
+
+schema!([T: JsonSchema] At<T>, |generator| generator.subschema_for::<T>());
+schema!([] Words, |_| json_schema!({ "type": ["string", "array"], "items": { "type": "string" } }));
+schema!([] Scalar, |_| json_schema!({ "type": ["string", "integer", "boolean"] }));

@@ -1,0 +1,12 @@
+//! The algorithms and the table of counters. Nothing here does I/O, reads a clock or knows HTTP.
+
+mod class;
+mod key;
+mod rate;
+mod slot;
+mod table;
+
+pub use class::{ClassId, Quota, SavedClass, TooManyRates};
+pub use key::{Key, KeyHasher, Secret};
+pub use rate::{Algorithm, LARGEST_COUNT, LONGEST_PERIOD, NEVER, Rate, Receipt, Standing, Usage};
+pub use table::{Counters, SavedCounter};

@@ -1,0 +1,252 @@
+//! The algorithms, as exact integer arithmetic on one number, a caller's [`Usage`].
+
+use crate::clock::{DAY, MINUTE, Nanos, SECOND};
+
+/// With [`LONGEST_PERIOD`], it keeps every [`Usage`] within [`USAGE_BITS`].
+pub const LARGEST_COUNT: u64 = 1_000_000_000_000;
+pub const LONGEST_PERIOD: Nanos = 366 * DAY;
+/// The wait of a cost that is larger than the whole allowance.
+pub const NEVER: Nanos = Nanos::MAX;
+
+pub(super) const USAGE_BITS: u32 = 100;
+const SPENT_BITS: u32 = 40;
+const MOST_SPENT: u64 = (1 << SPENT_BITS) - 1;
+/// A calendar window that would end this soon after the last one is that same window, seen
+/// through a wall clock that was stepped back.
+const CLOCK_STEP: Nanos = 10 * MINUTE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    Fixed,
+    Smooth,
+    Calendar,
+    Concurrent,
+}
+
+impl Algorithm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fixed => "fixed",
+            Self::Smooth => "smooth",
+            Self::Calendar => "calendar",
+            Self::Concurrent => "concurrent",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rate {
+    pub algorithm: Algorithm,
+    pub count: u64,
+    /// For `Calendar`, a charge passes the time that is left of the current window.
+    pub period: Nanos,
+    /// The most that passes at once. It differs from `count` only for `Smooth`.
+    pub burst: u64,
+}
+
+/// What one caller has used. Zero is nothing.
+///
+/// | Algorithm | Holds |
+/// |---|---|
+/// | `Fixed` | when the window opened, and the units spent |
+/// | `Calendar` | when the window ends, and the units spent |
+/// | `Concurrent` | the units in flight |
+/// | `Smooth` | when the debt is paid off, times `count`; a unit adds `period`, so nothing is rounded |
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage(pub u128);
+
+/// Where a caller stands under one limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub remaining: u64,
+    /// The time until there is more; the period where nothing is used.
+    pub reset: Nanos,
+}
+
+/// Names the window that a charge went to, so that its refund lands in no other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Receipt(pub u64);
+
+impl Usage {
+    fn window(time: Nanos, spent: u64) -> Self {
+        match spent {
+            0 => Self(0),
+            _ => Self(u128::from(time) << SPENT_BITS | u128::from(spent.min(MOST_SPENT))),
+        }
+    }
+
+    fn time(self) -> Nanos {
+        (self.0 >> SPENT_BITS) as u64
+    }
+
+    fn spent(self) -> u64 {
+        self.0 as u64 & MOST_SPENT
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+}
+
+fn times(a: u64, b: u64) -> u128 {
+    u128::from(a) * u128::from(b)
+}
+
+fn div_up(dividend: u128, divisor: u64) -> u64 {
+    match u64::try_from(dividend) {
+        Ok(small) => small.div_ceil(divisor),
+        Err(_) => u64::try_from(dividend.div_ceil(divisor.into())).unwrap_or(NEVER - 1),
+    }
+}
+
+impl Rate {
+    pub const fn new(algorithm: Algorithm, count: u64, period: Nanos) -> Self {
+        Self { algorithm, count, period, burst: count }
+    }
+
+    /// What still counts of `usage` at `now`. The other methods take a usage that went through this.
+    #[inline]
+    pub fn current(&self, usage: Usage, now: Nanos) -> Usage {
+        let live = match self.algorithm {
+            Algorithm::Fixed => now < usage.time() + self.period,
+            Algorithm::Smooth => times(now, self.count) < usage.0,
+            Algorithm::Calendar if now < usage.time() => true,
+            Algorithm::Calendar if now + self.period < usage.time() + CLOCK_STEP => {
+                return Usage::window(now + self.period, usage.spent());
+            }
+            Algorithm::Calendar => false,
+            Algorithm::Concurrent => true,
+        };
+        if live { usage } else { Usage(0) }
+    }
+
+    #[inline]
+    pub fn fits(&self, usage: Usage, cost: u64, now: Nanos) -> bool {
+        match self.algorithm {
+            Algorithm::Smooth => cost <= self.burst && self.owed(usage, now) <= times(self.burst - cost, self.period),
+            _ => usage.spent().saturating_add(cost) <= self.count,
+        }
+    }
+
+    /// Adds `cost`, whether or not it fits.
+    #[inline]
+    pub fn spend(&self, usage: Usage, cost: u64, now: Nanos) -> Usage {
+        let time = match self.algorithm {
+            Algorithm::Smooth => {
+                return self.owing(self.owed(usage, now) + times(cost, self.period), now);
+            }
+            _ if !usage.is_empty() => usage.time(),
+            Algorithm::Fixed => now,
+            Algorithm::Calendar => now + self.period,
+            Algorithm::Concurrent => 0,
+        };
+        Usage::window(time, usage.spent().saturating_add(cost))
+    }
+
+    #[inline]
+    pub fn standing(&self, usage: Usage, now: Nanos) -> Standing {
+        if usage.is_empty() {
+            return Standing { remaining: self.burst, reset: self.period };
+        }
+        let remaining = self.burst.saturating_sub(self.spent(usage, now));
+        let reset = match self.algorithm {
+            Algorithm::Smooth => self.wait(usage, remaining + 1, now),
+            _ => self.ends_in(usage, now),
+        };
+        Standing { remaining, reset }
+    }
+
+    /// How long until `cost` fits, if nothing else is spent meanwhile.
+    pub fn wait(&self, usage: Usage, cost: u64, now: Nanos) -> Nanos {
+        match self.algorithm {
+            _ if cost > self.burst => NEVER,
+            _ if self.fits(usage, cost, now) => 0,
+            Algorithm::Smooth => div_up(self.owed(usage, now) - times(self.burst - cost, self.period), self.count),
+            _ => self.ends_in(usage, now),
+        }
+    }
+
+    /// The units spent, rounded up.
+    pub fn spent(&self, usage: Usage, now: Nanos) -> u64 {
+        match self.algorithm {
+            Algorithm::Smooth => div_up(self.owed(usage, now), self.period),
+            _ => usage.spent(),
+        }
+    }
+
+    /// The time until the whole allowance is back.
+    #[inline]
+    pub fn ends_in(&self, usage: Usage, now: Nanos) -> Nanos {
+        match self.algorithm {
+            // Another thread may have opened the window at a later reading than `now`.
+            Algorithm::Fixed => (usage.time() + self.period).saturating_sub(now).min(self.period),
+            Algorithm::Smooth => div_up(self.owed(usage, now), self.count),
+            Algorithm::Calendar => usage.time().saturating_sub(now),
+            Algorithm::Concurrent => SECOND,
+        }
+    }
+
+    /// The usage of a caller who has spent `spent` and has it all back after `ends_in`.
+    pub fn usage_of(&self, spent: u64, ends_in: Nanos, now: Nanos) -> Usage {
+        match self.algorithm {
+            Algorithm::Fixed => Usage::window((now + ends_in).saturating_sub(self.period), spent),
+            Algorithm::Smooth => self.owing(times(ends_in, self.count), now),
+            Algorithm::Calendar => Usage::window(now + ends_in, spent),
+            Algorithm::Concurrent => Usage::window(0, spent),
+        }
+    }
+
+    /// The receipt of the charge that left this usage.
+    #[inline]
+    pub fn receipt(&self, usage: Usage, now: Nanos) -> Receipt {
+        match self.algorithm {
+            Algorithm::Smooth => Receipt(now.saturating_add(self.ends_in(usage, now))),
+            _ => Receipt(usage.time()),
+        }
+    }
+
+    /// Gives back as much of a charge as has not run out by itself.
+    pub fn refund(&self, usage: Usage, cost: u64, receipt: Receipt, now: Nanos) -> Usage {
+        match self.algorithm {
+            Algorithm::Smooth => {
+                let unpaid = times(receipt.0.saturating_sub(now), self.count);
+                let back = times(cost, self.period).min(unpaid);
+                self.owing(self.owed(usage, now).saturating_sub(back), now)
+            }
+            _ if usage.time() == receipt.0 => Usage::window(usage.time(), usage.spent().saturating_sub(cost)),
+            _ => usage,
+        }
+    }
+
+    /// Restates under this rate a usage that was counted under `old` until the time `changed`.
+    pub fn carry(&self, usage: Usage, old: &Rate, changed: Nanos, now: Nanos) -> Usage {
+        let carried = match self.algorithm {
+            Algorithm::Calendar if now < usage.time() => Usage::window(now + self.period, usage.spent()),
+            Algorithm::Calendar => Usage(0),
+            Algorithm::Fixed | Algorithm::Concurrent => old.current(usage, changed),
+            Algorithm::Smooth => {
+                let (owed, unit) = (old.owed(usage, changed), u128::from(old.period));
+                let period = u128::from(self.period);
+                let whole = (owed / unit).min(MOST_SPENT.into());
+                self.owing(whole * period + (owed % unit * period).div_ceil(unit), changed)
+            }
+        };
+        self.current(carried, now)
+    }
+
+    /// How far through its allowance a caller is, roughly. It only ranks counters for eviction.
+    pub(super) fn share(&self, usage: Usage, now: Nanos) -> f32 {
+        self.spent(usage, now) as f32 / self.burst as f32
+    }
+
+    fn owed(&self, usage: Usage, now: Nanos) -> u128 {
+        usage.0.saturating_sub(times(now, self.count))
+    }
+
+    fn owing(&self, owed: u128, now: Nanos) -> Usage {
+        match owed {
+            0 => Usage(0),
+            _ => Usage((times(now, self.count) + owed).min((1 << USAGE_BITS) - 1)),
+        }
+    }
+}

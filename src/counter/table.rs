@@ -1,0 +1,262 @@
+//! The sharded table. Charging a counter that exists takes no lock; making one holds its shard.
+//!
+//! A key lives within [`REACH`] buckets of its home, and the table has about two slots for each of
+//! `max_keys`. At that load, the chance that a newcomer finds a live counter in every slot within
+//! reach is below 1e-15, and only then is one evicted. Expired counters are reused where they lie.
+
+use super::class::{ClassId, Classes, Quota, SavedClass, TooManyRates};
+use super::key::{Key, Secret};
+use super::rate::{Algorithm, Rate, Receipt, Usage};
+use super::slot::{Bucket, Buckets, SLOTS, Slot, Word};
+use crate::clock::Nanos;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+const REACH: usize = 24;
+/// Smaller shards would fill unevenly.
+const LEAST_BUCKETS_PER_SHARD: usize = 1024;
+const MOST_SHARDS: usize = 256;
+
+pub struct Counters {
+    buckets: Buckets,
+    per_shard: usize,
+    shards: Box<[Mutex<()>]>,
+    classes: Classes,
+    secret: Secret,
+    evicted: AtomicU64,
+}
+
+/// A counter as the state file holds it.
+#[derive(Clone, Copy, Debug)]
+pub struct SavedCounter {
+    pub key: Key,
+    pub class: ClassId,
+    pub refused: bool,
+    pub usage: Usage,
+}
+
+/// What a change leaves in a counter.
+#[derive(Clone, Copy)]
+struct Change {
+    usage: Usage,
+    refused: bool,
+}
+
+impl Counters {
+    pub fn new(max_keys: usize, secret: Secret) -> std::io::Result<Self> {
+        // A little under two slots a key leaves room for the locks within 48 bytes a key.
+        let buckets = ((max_keys - max_keys / 500) * 2 / SLOTS).max(1);
+        let shards = (buckets / LEAST_BUCKETS_PER_SHARD).clamp(1, MOST_SHARDS);
+        let per_shard = buckets / shards;
+        Ok(Self {
+            buckets: Buckets::new(per_shard * shards)?,
+            per_shard,
+            shards: (0..shards).map(|_| Mutex::new(())).collect(),
+            classes: Classes::default(),
+            secret,
+            evicted: 0.into(),
+        })
+    }
+
+    pub fn secret(&self) -> Secret {
+        self.secret
+    }
+
+    pub fn quota(&self, limit: u64, rate: Rate) -> Result<Quota, TooManyRates> {
+        self.classes.register(limit, rate)
+    }
+
+    /// Says which rates a limit has from `now` on. Its counters carry over to them.
+    pub fn enforce(&self, limit: u64, quotas: &[Quota], now: Nanos) {
+        self.classes.enforce(limit, quotas, now);
+    }
+
+    /// Spends `cost` if it fits. Either way, gives the usage that is left in the counter.
+    #[inline]
+    pub fn charge(&self, key: Key, quota: &Quota, cost: u64, now: Nanos) -> Result<Usage, Usage> {
+        let change = self.change(key, quota, now, |usage| match quota.rate.fits(usage, cost, now) {
+            true => Change { usage: quota.rate.spend(usage, cost, now), refused: false },
+            false => Change { usage, refused: true },
+        });
+        if change.refused { Err(change.usage) } else { Ok(change.usage) }
+    }
+
+    /// Reads a counter, and marks it as having refused if `cost` does not fit.
+    #[inline]
+    pub fn test(&self, key: Key, quota: &Quota, cost: u64, now: Nanos) -> Result<Usage, Usage> {
+        let usage = self.peek(key, quota, now);
+        if quota.rate.fits(usage, cost, now) {
+            return Ok(usage);
+        }
+        self.change(key, quota, now, |usage| Change { usage, refused: true });
+        Err(usage)
+    }
+
+    #[inline]
+    pub fn peek(&self, key: Key, quota: &Quota, now: Nanos) -> Usage {
+        let word = self.find(key).and_then(|slot| slot.word_of(key));
+        word.map_or(Usage(0), |word| self.usage(word, quota, now))
+    }
+
+    /// Replaces a counter's usage, whatever the allowance.
+    pub fn update(&self, key: Key, quota: &Quota, now: Nanos, with: impl Fn(Usage) -> Usage) -> Usage {
+        self.change(key, quota, now, |usage| Change { usage: with(usage), refused: false }).usage
+    }
+
+    /// Gives a charge back. The counter stays under the rate that it has by now.
+    pub fn refund(&self, key: Key, cost: u64, receipt: Receipt, now: Nanos) {
+        let Some(slot) = self.find(key) else { return };
+        while let Some(word) = slot.word_of(key) {
+            let usage = self.classes.rate(word.class()).refund(word.usage(), cost, receipt, now);
+            if slot.swap(word, word.with(word.class(), word.has_refused(), usage)) {
+                return;
+            }
+        }
+    }
+
+    /// Visits every live counter, with its rate and usage as of `now`. Traffic goes on meanwhile.
+    pub fn each_live(&self, now: Nanos, mut visit: impl FnMut(SavedCounter, &Rate, Usage)) {
+        for bucket in self.buckets.iter() {
+            for slot in (0..SLOTS).map(|index| bucket.slot(index)) {
+                let Some(key) = slot.key() else { break };
+                let Some(word) = slot.word_of(key) else { continue };
+                let (class, refused) = (word.class(), word.has_refused());
+                let (rate, usage) = self.classes.judge(word.usage(), class, now);
+                if !usage.is_empty() {
+                    visit(SavedCounter { key, class, refused, usage: word.usage() }, &rate, usage);
+                }
+            }
+        }
+    }
+
+    pub fn live(&self, now: Nanos) -> u64 {
+        let mut live = 0;
+        self.each_live(now, |_, _, _| live += 1);
+        live
+    }
+
+    pub fn evicted(&self) -> u64 {
+        self.evicted.load(Relaxed)
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.buckets) + size_of_val(&*self.shards) + size_of::<Self>()
+    }
+
+    pub fn saved_classes(&self) -> Vec<SavedClass> {
+        self.classes.saved()
+    }
+
+    pub fn restore_class(&self, class: &SavedClass) -> Result<ClassId, TooManyRates> {
+        self.classes.restore(class)
+    }
+
+    pub fn restore(&self, saved: SavedCounter, now: Nanos) {
+        let quota = Quota { class: saved.class, rate: self.classes.rate(saved.class) };
+        self.change(saved.key, &quota, now, |_| Change { usage: saved.usage, refused: saved.refused });
+    }
+
+    #[inline]
+    fn usage(&self, word: Word, quota: &Quota, now: Nanos) -> Usage {
+        match word.class() == quota.class {
+            true => quota.rate.current(word.usage(), now),
+            false => self.classes.carry(word.usage(), word.class(), &quota.rate, now),
+        }
+    }
+
+    #[inline]
+    fn change(&self, key: Key, quota: &Quota, now: Nanos, step: impl Fn(Usage) -> Change) -> Change {
+        match self.change_existing(key, quota, now, &step) {
+            Some(change) => change,
+            None => self.create(key, quota, now, &step),
+        }
+    }
+
+    #[inline(always)]
+    fn change_existing(&self, key: Key, quota: &Quota, now: Nanos, step: &impl Fn(Usage) -> Change) -> Option<Change> {
+        let slot = self.find(key)?;
+        loop {
+            let word = slot.word_of(key)?;
+            let usage = self.usage(word, quota, now);
+            let change = step(usage);
+            let refused = change.refused || (word.has_refused() && !usage.is_empty());
+            let next = word.with(quota.class, refused, change.usage);
+            // A flood's refusals change nothing, so its threads share the cache line.
+            if next == word || slot.swap(word, next) {
+                return Some(change);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn create(&self, key: Key, quota: &Quota, now: Nanos, step: &impl Fn(Usage) -> Change) -> Change {
+        let _shard = self.shards[self.home(key).0].lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(change) = self.change_existing(key, quota, now, step) {
+            return change;
+        }
+        let change = step(Usage(0));
+        if change.usage.is_empty() {
+            return change;
+        }
+        loop {
+            let (slot, word, was_live) = self.cheapest_slot(key, now);
+            if slot.take(word, key, quota.class, change.refused, change.usage) {
+                if was_live {
+                    self.evicted.fetch_add(1, Relaxed);
+                }
+                return change;
+            }
+        }
+    }
+
+    /// The first free slot within reach, or else the live counter that is least missed.
+    fn cheapest_slot(&self, key: Key, now: Nanos) -> (Slot<'_>, Word, bool) {
+        let mut cheapest = None;
+        for slot in self.reach(key).flat_map(|bucket| (0..SLOTS).map(|index| bucket.slot(index))) {
+            let word = slot.word();
+            if word.class() == 0 {
+                return (slot, word, false);
+            }
+            let (rate, usage) = self.classes.judge(word.usage(), word.class(), now);
+            if usage.is_empty() {
+                return (slot, word, false);
+            }
+            let worth = (word.has_refused(), rate.algorithm == Algorithm::Concurrent, rate.share(usage, now));
+            if cheapest.is_none_or(|(least, _, _)| worth < least) {
+                cheapest = Some((worth, slot, word));
+            }
+        }
+        let (_, slot, word) = cheapest.expect("a shard has at least one bucket");
+        (slot, word, true)
+    }
+
+    #[inline(always)]
+    fn find(&self, key: Key) -> Option<Slot<'_>> {
+        let (shard, offset) = self.home(key);
+        self.buckets[shard * self.per_shard + offset].find(key).or_else(|| self.find_displaced(key))
+    }
+
+    #[inline(never)]
+    fn find_displaced(&self, key: Key) -> Option<Slot<'_>> {
+        for bucket in self.reach(key) {
+            let found = bucket.find(key);
+            if found.is_some() || !bucket.has_filled() {
+                return found;
+            }
+        }
+        None
+    }
+
+    /// The shard, by the key's high half, and the bucket within it, by the low half.
+    #[inline]
+    fn home(&self, key: Key) -> (usize, usize) {
+        let scale = |half: u64, range: usize| ((half * range as u64) >> 32) as usize;
+        (scale(key.get() >> 32, self.shards.len()), scale(key.get() & 0xffff_ffff, self.per_shard))
+    }
+
+    fn reach(&self, key: Key) -> impl Iterator<Item = &Bucket> {
+        let (shard, offset) = self.home(key);
+        let (before, from) = self.buckets[shard * self.per_shard..][..self.per_shard].split_at(offset);
+        from.iter().chain(before).take(REACH)
+    }
+}

@@ -1,0 +1,175 @@
+//! What the gate would do with one request, and why.
+
+use crate::caller::Address;
+use crate::clock::Clock;
+use crate::config::{Basis, Policy};
+use crate::gate::{Gate, Ticket};
+use crate::identity::Authority;
+use crate::matching::{HostName, Router, Rule, Spelling};
+use crate::message::Request;
+use crate::observe::Outcome;
+use crate::proxy::head::{Head, MOST_LINES};
+use anyhow::{Result, anyhow};
+use serde::Serialize;
+use std::sync::Arc;
+
+#[derive(Debug, Serialize)]
+pub struct Explanation {
+    pub route: String,
+    pub route_reason: String,
+    /// Routes that come earlier and match the path, with what keeps them from matching.
+    pub passed_over: Vec<(String, String)>,
+    /// The routes of the path's other readings.
+    pub also_counted_as: Vec<String>,
+    pub upstream: Option<String>,
+    pub address: String,
+    pub address_reason: String,
+    pub identity: Option<String>,
+    pub identity_reason: String,
+    pub limits: Vec<Applied>,
+    /// For a caller who has spent nothing yet.
+    pub verdict: &'static str,
+    /// tidegate's own reply, if it would give one.
+    pub status: Option<u16>,
+    pub reply: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Applied {
+    pub name: String,
+    pub rate: String,
+    pub reason: String,
+    /// The values that name the counter; `None` where the limit does not apply.
+    pub caller: Option<Vec<String>>,
+    pub cost: u64,
+    pub shadow: bool,
+}
+
+/// `head` is the request's head in HTTP/1.1. A token is checked for real; no count is touched.
+pub async fn explain(
+    policy: Policy,
+    head: &[u8],
+    body: &[u8],
+    peer: Address,
+    clock: &impl Clock,
+) -> Result<Explanation> {
+    let mut lines = Vec::with_capacity(MOST_LINES);
+    let parsed = Head::parse(head, lines.spare_capacity_mut(), policy.bounds.head, peer, false);
+    let request =
+        parsed.map_err(|problem| anyhow!("tidegate would answer {}: {}", problem.status, problem.detail))?.request;
+    let mut gate = Gate::offline(policy)?;
+    gate.services.authority = Authority::new(&gate.policy.credentials, None, &gate.core.metrics)?;
+    let mut ticket = Ticket::plan(Arc::new(gate), &request, clock.now(), clock);
+    let reply = match ticket.screen(&request, clock).await {
+        Ok(()) => ticket.admit(&request, body, clock).await.err(),
+        Err(reply) => Some(reply),
+    };
+    let (policy, route, caller) = (&ticket.gate().policy, ticket.route(), ticket.caller());
+    let own = policy.routes.iter().position(|each| std::ptr::eq(each, route)).unwrap_or(policy.unmatched());
+    let path_of = |place: usize| matching_path(policy.router.rule(place), &request);
+    let passed_over = |place: usize| {
+        path_of(place).map(|_| (policy.routes[place].name.clone(), obstacle(policy.router.rule(place), &request)))
+    };
+    let proxies = &policy.server.proxies;
+    Ok(Explanation {
+        route: route.name.clone(),
+        route_reason: (own < policy.unmatched())
+            .then(|| path_of(own))
+            .flatten()
+            .map_or("no route matches".into(), |glob| format!("the first that matches, by {glob}")),
+        passed_over: (0..own).filter_map(passed_over).collect(),
+        also_counted_as: ticket
+            .counted_as()
+            .filter(|other| !std::ptr::eq(*other, route))
+            .map(|other| other.name.clone())
+            .collect(),
+        upstream: route.upstream.map(|place| policy.upstreams[place].name.clone()),
+        address: caller.address.to_string(),
+        address_reason: match (caller.via_trusted, request.headers.named(&proxies.address_header).next()) {
+            _ if ticket.is_exempt() => "it is exempt, so it is never counted".into(),
+            (true, Some(_)) => format!("from {}, since the peer is trusted", proxies.address_header),
+            (false, Some(_)) => {
+                format!("the peer's; {} is ignored, since the peer is not in `trusted_proxies`", proxies.address_header)
+            }
+            (_, None) => "the peer's".into(),
+        },
+        identity: caller.identity.as_ref().ok().map(|identity| identity.label()),
+        identity_reason: match &caller.identity {
+            Ok(identity) if identity.key.is_some() => "a known key",
+            Ok(_) => "a valid token",
+            Err(_) if !route.needs_identity => "no limit here looks at credentials",
+            Err(doubt) => doubt.meaning(),
+        }
+        .into(),
+        limits: limits(&ticket, &request),
+        verdict: ticket.outcome().map_or("", Outcome::name),
+        status: reply.as_ref().map(|reply| reply.status),
+        reply: reply.map(|reply| String::from_utf8_lossy(&reply.body).trim().into()),
+    })
+}
+
+fn matches(rule: Rule, request: &Request) -> bool {
+    let (router, mut literal) = (Router::new(vec![rule]), None);
+    let host = HostName::new(request.host);
+    if let Ok(spelling) = Spelling::of(request.path()) {
+        spelling.each_reading(|segments| {
+            _ = literal.get_or_insert_with(|| router.find(&host, segments, |_| true).is_some())
+        });
+    }
+    literal == Some(true)
+}
+
+fn matching_path<'r>(rule: &'r Rule, request: &Request) -> Option<&'r str> {
+    rule.paths
+        .iter()
+        .find(|&glob| matches(Rule { paths: vec![glob.clone()], ..Rule::default() }, request))
+        .map(|glob| glob.text.as_str())
+}
+
+fn obstacle(rule: &Rule, request: &Request) -> String {
+    match &rule.accept {
+        _ if !matches(rule.clone(), request) => {
+            format!("it takes only {}", rule.hosts.iter().map(|host| host.as_str()).collect::<Vec<_>>().join(", "))
+        }
+        Some(media_type) if rule.methods.is_empty() || rule.lists_method(request.method) => {
+            format!("the request does not ask for {media_type}")
+        }
+        _ => format!("it takes only {}", rule.methods.join(", ")),
+    }
+}
+
+fn limits(ticket: &Ticket, request: &Request) -> Vec<Applied> {
+    let (policy, mut seen) = (&ticket.gate().policy, std::collections::HashSet::new());
+    let places = policy.server.guards.iter().chain(ticket.counted_as().flat_map(|route| &route.limits));
+    let mut applied = Vec::new();
+    for &place in places.filter(|&&place| seen.insert(place)) {
+        let limit = &policy.limits[place];
+        let (allowance, basis) = ticket.allowance(limit, request);
+        let reason = match basis {
+            _ if !limit.applies_to(&request.headers) => "its `when` does not fit".into(),
+            Basis::Override(rank) => format!("override {}", rank + 1),
+            Basis::Plan => format!(
+                "the plan {}",
+                ticket.caller().identity.iter().flat_map(|identity| identity.plan.as_deref()).collect::<String>()
+            ),
+            Basis::Anonymous => "anonymous, so counted by address".into(),
+            Basis::Rate if limit.per.is_empty() => "for everyone together".into(),
+            Basis::Rate => {
+                format!("per {}", limit.per.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and "))
+            }
+        };
+        let entry = |caller, cost| Applied {
+            name: limit.name.clone(),
+            rate: limit.rate_text(allowance),
+            reason: reason.clone(),
+            caller,
+            cost,
+            shadow: limit.shadow,
+        };
+        let charges = ticket.charges().iter().filter(|charge| charge.limit == place);
+        let entries: Vec<_> =
+            charges.map(|charge| entry(Some(ticket.who(charge, request).values(limit)), charge.cost)).collect();
+        applied.extend(if entries.is_empty() { vec![entry(None, 0)] } else { entries });
+    }
+    applied
+}

@@ -1,0 +1,205 @@
+//! The second step: the request passes, or gets a reply.
+
+use super::Ticket;
+use super::calls::Calls;
+use super::charge::{Decision, Subject};
+use super::ledger::Passage;
+use super::plan::credentials;
+use crate::caller::Doubt;
+use crate::clock::Clock;
+use crate::counter::Usage;
+use crate::mcp;
+use crate::message::{Field, Request};
+use crate::observe::{Event, Outcome, warn_rarely};
+use crate::reply::{Problem, Reply};
+
+impl Ticket {
+    /// All that comes before any body is read: denial, the server's limits, and checking a token.
+    #[inline]
+    pub async fn screen(&mut self, request: &Request<'_>, clock: &impl Clock) -> Result<(), Reply> {
+        let (server, address) = (&self.gate.policy.server, self.caller.address);
+        if server.deny.contains(address) || self.gate.core.blocks.covers(address, clock) {
+            return Err(self.deny(request, clock));
+        }
+        if !self.caller.via_trusted {
+            self.notice_forgotten_proxy(request);
+        }
+        if !server.guards.is_empty() && !self.is_exempt {
+            let (gate, subject) = (&*self.gate, Subject { request, caller: &self.caller });
+            for &limit in server.guards.iter().filter(|&&limit| gate.policy.limits[limit].applies_to(&request.headers))
+            {
+                let charge = gate.draft(limit, subject, "", 1, self.voice, clock);
+                self.charges.extend(charge.map(|charge| super::Charge { is_guard: true, ..charge }));
+            }
+            let passage = gate.charge(&mut self.charges, subject, &mut self.now, clock).await;
+            self.record(0, passage, request);
+            if passage != Passage::Passes {
+                self.read_counters(request, if self.is_preflight { Calls::Free } else { Calls::Unread }, clock);
+                return Err(self.refuse(passage, request, None, clock));
+            }
+        }
+        if self.needs_lookup && self.counted_as().any(|route| route.needs_identity) {
+            Box::pin(self.look_up(request, clock)).await;
+        }
+        if self.caller.identity.is_err() && self.route().trust_upstream {
+            self.recall_proof(request);
+        }
+        if let Err(doubt) = self.caller.identity
+            && doubt != Doubt::Missing
+        {
+            self.gate.core.metrics.credentials_rejected.add(doubt as usize, 1);
+            warn_rarely!(caller = %self.caller.address, "counted as anonymous: {}", doubt.meaning());
+        }
+        if self.is_ambiguous {
+            return Err(self.reject(&Problem::AMBIGUOUS_PATH, request, clock));
+        }
+        if self.reads_calls()
+            && let Err(cause) = mcp::check_head(&request.headers, request.has_body)
+        {
+            return Err(self.reject(&cause.into(), request, clock));
+        }
+        Ok(())
+    }
+
+    /// The most body that [`Self::admit`] will take, if it needs the body.
+    #[inline]
+    pub fn wants_body(&self) -> Option<usize> {
+        self.counted_as()
+            .filter_map(|route| route.mcp.as_ref())
+            .map(|mcp| mcp.max_body)
+            .min()
+            .filter(|_| self.reads_calls())
+    }
+
+    /// Whether [`Self::admit`] may wait for the allowance.
+    pub fn may_be_held(&self) -> bool {
+        self.voice().delay > 0
+    }
+
+    /// Charges the routes' limits. `body` is the whole body, if it was wanted.
+    #[inline]
+    pub async fn admit(&mut self, request: &Request<'_>, body: &[u8], clock: &impl Clock) -> Result<(), Reply> {
+        if self.route().usage {
+            return Err(Box::pin(self.answer_usage(request, clock)).await);
+        }
+        if self.route().upstream.is_none() {
+            return Err(self.reject(&Problem::NO_ROUTE, request, clock));
+        }
+        let body = match self.reads_calls().then(|| mcp::parse(body)).transpose() {
+            Ok(body) => body,
+            Err(cause) => return Err(self.reject(&cause.into(), request, clock)),
+        };
+        let calls = match &body {
+            _ if self.is_preflight || self.is_exempt => Calls::Free,
+            Some(body) => Calls::Read(body),
+            None => Calls::Unread,
+        };
+        if let (Some(log), Some(body)) = (&mut self.log, &body) {
+            log.add_calls(body);
+        }
+        if self.claim.is_some() {
+            self.draft_heirs(request, calls, clock);
+        }
+        let first = self.charges.len();
+        let mut charges = std::mem::take(&mut self.charges);
+        let drafted = self.draft_charges(request, &self.caller, calls, clock, &mut charges);
+        self.charges = charges;
+        if let Err(problem) = drafted {
+            self.charges.truncate(first);
+            return Err(self.reject(&problem, request, clock));
+        }
+        let delay = self.voice().delay;
+        let (gate, subject, charges) =
+            (&*self.gate, Subject { request, caller: &self.caller }, &mut self.charges[first..]);
+        let passage = if self.is_exempt {
+            charges.iter_mut().for_each(|charge| charge.note(Decision::Read, Usage(0), self.now));
+            Passage::Passes
+        } else if delay > 0 {
+            Box::pin(gate.charge_within(delay, charges, subject, &mut self.now, clock)).await
+        } else {
+            gate.charge(charges, subject, &mut self.now, clock).await
+        };
+        self.record(first, passage, request);
+        if passage != Passage::Passes {
+            return Err(self.refuse(passage, request, body.as_ref(), clock));
+        }
+        self.conclude(if self.charges[first..].iter().any(|charge| charge.cost > 0) {
+            Outcome::Allowed
+        } else {
+            Outcome::Uncounted
+        });
+        Ok(())
+    }
+
+    /// An exempt caller's body is never counted, so it need not be read.
+    #[inline]
+    fn reads_calls(&self) -> bool {
+        !self.is_exempt && self.counted_as().any(|route| route.mcp.is_some() && !route.usage)
+    }
+
+    async fn look_up(&mut self, request: &Request<'_>, clock: &impl Clock) {
+        let Some(authority) = &self.gate.services.authority else { return };
+        let mut outcome = Err(Doubt::Unknown);
+        // Only a credential that is no token at all gives way to the next, so one request makes one lookup.
+        for credential in credentials(&self.gate.policy, request) {
+            outcome = authority.identify(&credential, self.caller.address, clock).await;
+            if outcome != Err(Doubt::Unknown) {
+                break;
+            }
+        }
+        (self.caller.identity, self.needs_lookup, self.now) = (outcome, false, clock.now());
+    }
+
+    /// Fills in where the caller stands, for a reply that charges nothing.
+    pub(super) fn read_counters(&mut self, request: &Request, calls: Calls, clock: &impl Clock) {
+        let first = self.charges.len();
+        let mut charges = std::mem::take(&mut self.charges);
+        let _ = self.draft_charges(request, &self.caller, calls, clock, &mut charges);
+        self.gate.test_local(&mut charges[first..], self.now);
+        self.charges = charges;
+    }
+
+    /// Counts the decisions on `self.charges[first..]`.
+    #[inline]
+    fn record(&self, first: usize, passage: Passage, request: &Request) {
+        let (gate, subject) = (&*self.gate, Subject { request, caller: &self.caller });
+        for charge in &self.charges[first..] {
+            let decision = match charge.decision {
+                Decision::Taken => crate::observe::Decision::Allowed,
+                Decision::Refused if !charge.is_shadow => crate::observe::Decision::Refused,
+                Decision::Refused if passage == Passage::Passes => crate::observe::Decision::ShadowRefused,
+                _ => continue,
+            };
+            let bound = &gate.limits[charge.limit];
+            bound.decisions.add(decision as usize, 1);
+            if charge.decision == Decision::Taken && gate.policy.limits[charge.limit].counts_few_answers() {
+                let _ = gate.core.notes.charge(charge.key, &gate.core.unsettled, 1, self.now);
+            }
+            if gate.keeps_activity {
+                gate.core.activity.note(Event {
+                    key: charge.key,
+                    limit: bound.id,
+                    decision,
+                    at: self.now,
+                    who: gate.who(charge, subject),
+                });
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn conclude(&mut self, outcome: Outcome) {
+        self.outcome = Some(outcome);
+        self.gate.requests[self.voice].add(outcome as usize, 1);
+    }
+
+    #[inline]
+    fn notice_forgotten_proxy(&self, request: &Request) {
+        let name = &self.gate.policy.server.proxies.address_header;
+        let may_have_it = request.headers.has(Field::ForwardedFor) || name != "x-forwarded-for";
+        if may_have_it && request.headers.named(name).next().is_some() {
+            self.gate.core.metrics.untrusted_address_headers.add(0, 1);
+            warn_rarely!(peer = %request.peer, "an untrusted peer sent {name}, which is ignored; if it is your load balancer, add it to `trusted_proxies`, or all its callers share one allowance");
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Addresses that an operator has blocked for a while.
+
+use crate::caller::{Address, AddressRange, Ranges};
+use crate::clock::{Clock, SECOND};
+use arc_swap::ArcSwap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub range: AddressRange,
+    /// A Unix time, in seconds.
+    pub until: u64,
+    /// Whether the store holds it for the fleet.
+    pub is_shared: bool,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    list: Mutex<Vec<Block>>,
+    ranges: ArcSwap<Ranges<u64>>,
+    any: AtomicBool,
+    /// Tells of each change, so that open streams are closed and the list is saved.
+    pub changed: tokio::sync::Notify,
+}
+
+impl Blocks {
+    #[inline]
+    pub fn covers(&self, address: Address, clock: &impl Clock) -> bool {
+        self.any.load(Relaxed) && self.ranges.load().covering(address).any(|&until| clock.wall() / SECOND < until)
+    }
+
+    pub fn list(&self, clock: &impl Clock) -> Vec<Block> {
+        self.edit(clock, |list| list.clone())
+    }
+
+    /// Changes the list, and drops the blocks that have ended.
+    pub fn edit<T>(&self, clock: &impl Clock, edit: impl FnOnce(&mut Vec<Block>) -> T) -> T {
+        let mut list = self.list.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = list.clone();
+        let now = clock.wall() / SECOND;
+        list.retain(|block| now < block.until);
+        let result = edit(&mut list);
+        list.sort_by_key(|block| (std::cmp::Reverse(block.until), block.range.first().octets()));
+        if *list != before {
+            self.ranges.store(Arc::new(list.iter().map(|block| (block.range, block.until)).collect()));
+            self.any.store(!list.is_empty(), Relaxed);
+            self.changed.notify_one();
+        }
+        result
+    }
+}

@@ -1,0 +1,86 @@
+//! What a request costs under each limit of its routes.
+
+use super::charge::Subject;
+use super::{Charge, Ticket};
+use crate::caller::Caller;
+use crate::clock::Clock;
+use crate::config::{Limit, Mcp, Per, Route};
+use crate::mcp::Body;
+use crate::message::Request;
+use crate::reply::Problem;
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+
+/// What is known of a request's MCP calls.
+#[derive(Clone, Copy)]
+pub(super) enum Calls<'a, 'body> {
+    /// Nothing is to be spent; the counters are only read.
+    Free,
+    /// The body was not read. It is taken for one call, so that a stated wait covers that.
+    Unread,
+    Read(&'a Body<'body>),
+}
+
+impl Ticket {
+    /// Adds a charge for each limit of each route. No limit is charged twice: where two readings
+    /// of the path share one, the greater cost stands.
+    #[inline]
+    pub(super) fn draft_charges(
+        &self,
+        request: &Request,
+        caller: &Caller,
+        calls: Calls,
+        clock: &impl Clock,
+        charges: &mut SmallVec<[Charge; 2]>,
+    ) -> Result<(), Problem> {
+        let (gate, subject) = (&*self.gate, Subject { request, caller });
+        for &place in &self.counted_as {
+            let (route, earlier) = (&gate.policy.routes[place], charges.len());
+            for &limit in &route.limits {
+                if !gate.policy.limits[limit].applies_to(&request.headers) {
+                    continue;
+                }
+                let mut add = |tool: &str, cost| {
+                    let Some(charge) = gate.draft(limit, subject, tool, cost, place, clock) else { return };
+                    match charges[..earlier].iter_mut().find(|other| other.key == charge.key) {
+                        Some(other) if other.is_guard || other.cost >= charge.cost => {}
+                        Some(other) => *other = charge,
+                        None => charges.push(charge),
+                    }
+                };
+                match (&route.mcp, calls) {
+                    (_, Calls::Free) => add("", 0),
+                    (Some(mcp), Calls::Read(body)) => costs(route, mcp, &gate.policy.limits[limit], body, add)?,
+                    _ => add("", route.cost),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The cost of a body under one limit: in all, or for each tool if the limit counts by tool.
+fn costs(route: &Route, mcp: &Mcp, limit: &Limit, body: &Body, mut add: impl FnMut(&str, u64)) -> Result<(), Problem> {
+    let counted = body.messages.iter().filter(|message| message.methods.iter().any(|method| mcp.counts(method)));
+    if !limit.is_about_tools() && !mcp.has_tool_costs() {
+        add("", route.cost.saturating_mul(counted.count() as u64));
+        return Ok(());
+    }
+    let mut by_tool = BTreeMap::new();
+    for message in counted {
+        let tool = match &message.params.name {
+            _ if !message.is_tool_call() => None,
+            _ if message.params.has_several_names => return Err(Problem::SEVERAL_TOOLS),
+            name => Some(name.as_deref().unwrap_or_default().trim().to_lowercase()),
+        };
+        if !limit.is_about_tools() || tool.as_ref().is_some_and(|tool| limit.covers_tool(tool)) {
+            let cost = tool.as_ref().and_then(|tool| mcp.cost_of(tool)).unwrap_or(route.cost);
+            *by_tool.entry(tool.filter(|_| limit.per.contains(&Per::Tool)).unwrap_or_default()).or_insert(0) += cost;
+        }
+    }
+    if by_tool.is_empty() {
+        add("", 0);
+    }
+    by_tool.into_iter().for_each(|(tool, cost)| add(&tool, cost));
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! One request's passage through the gate.
+
+use super::Gate;
+use super::charge::{Charge, Decision};
+use super::proof::Claim;
+use crate::caller::Caller;
+use crate::clock::{Clock, Nanos, seconds};
+use crate::config::Route;
+use crate::counter::Algorithm;
+use crate::message::Request;
+use crate::observe::{LogEntry, Outcome};
+use crate::reply::{Edits, Forwarding, Notice, RequestId, Shown};
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+pub struct Ticket {
+    /// The policy that admitted the request stays with it to the end.
+    pub(super) gate: Arc<Gate>,
+    pub(super) caller: Caller,
+    /// The route of the path's literal reading. It chooses the upstream.
+    pub(super) route: usize,
+    /// The routes of all its readings.
+    pub(super) counted_as: SmallVec<[usize; 2]>,
+    /// The route whose headers and replies the caller gets: the first of those that has limits.
+    pub(super) voice: usize,
+    /// The server's limits come first.
+    pub(super) charges: SmallVec<[Charge; 2]>,
+    pub(super) request_id: RequestId,
+    /// The target to forward, where dot segments make it differ from the caller's.
+    pub(super) resolved: Option<String>,
+    /// A place in the route's `cors_origins`.
+    pub(super) origin: Option<usize>,
+    /// Kept only for a route with an `unavailable` reply, which may show it.
+    pub(super) path: String,
+    pub(super) claim: Option<Box<Claim>>,
+    pub(super) log: Option<Box<LogEntry>>,
+    pub(super) arrived: Nanos,
+    /// The latest reading of the clock.
+    pub(super) now: Nanos,
+    pub(super) outcome: Option<Outcome>,
+    pub(super) is_ambiguous: bool,
+    pub(super) is_exempt: bool,
+    pub(super) is_preflight: bool,
+    pub(super) is_grpc: bool,
+    /// A token is waiting to be checked.
+    pub(super) needs_lookup: bool,
+    pub(super) is_settled: bool,
+}
+
+impl Ticket {
+    pub fn gate(&self) -> &Arc<Gate> {
+        &self.gate
+    }
+
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub fn route(&self) -> &Route {
+        &self.gate.policy.routes[self.route]
+    }
+
+    /// The routes whose limits apply.
+    pub fn counted_as(&self) -> impl Iterator<Item = &Route> {
+        self.counted_as.iter().map(|&place| &self.gate.policy.routes[place])
+    }
+
+    pub fn charges(&self) -> &[Charge] {
+        &self.charges
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome
+    }
+
+    pub fn is_exempt(&self) -> bool {
+        self.is_exempt
+    }
+
+    pub fn is_grpc(&self) -> bool {
+        self.is_grpc
+    }
+
+    /// When the gate last read the clock.
+    pub fn now(&self) -> Nanos {
+        self.now
+    }
+
+    /// The target for the upstream.
+    pub fn target<'a>(&'a self, request: &Request<'a>) -> &'a str {
+        self.resolved.as_deref().unwrap_or(request.target)
+    }
+
+    pub fn edit_request(&self, request: &Request, edits: &mut impl Edits) {
+        let request_id = self.voice().style.request_id_header.as_deref().map(|name| (name, &self.request_id));
+        Forwarding { caller: &self.caller, proxies: &self.gate.policy.server.proxies, request_id }
+            .edit_request(request, edits);
+    }
+
+    pub(super) fn voice(&self) -> &Route {
+        &self.gate.policy.routes[self.voice]
+    }
+
+    /// The refusal that lasts longest.
+    pub fn refused_by(&self) -> Option<&Charge> {
+        self.charges.iter().rev().filter(|charge| charge.refuses()).max_by_key(|charge| charge.wait)
+    }
+
+    /// The server's limits show only when they refuse, and shadow limits never.
+    #[inline]
+    pub(super) fn notice(&self, clock: &impl Clock) -> Notice<'_> {
+        let mut limits = SmallVec::<[Shown; 2]>::new();
+        let mut last_limit = usize::MAX;
+        for charge in self
+            .charges
+            .iter()
+            .filter(|charge| !charge.is_shadow && (!charge.is_guard || charge.decision == Decision::Refused))
+        {
+            let shown = self.shown(charge);
+            match limits.last_mut() {
+                // A batch may call several tools of one `per = "tool"` limit.
+                Some(last) if charge.limit == last_limit => {
+                    *last = std::cmp::max_by_key(*last, shown, Shown::strictness)
+                }
+                _ => limits.push(shown),
+            }
+            last_limit = charge.limit;
+        }
+        let style = &self.voice().style;
+        Notice {
+            lead: self
+                .refused_by()
+                .map(|charge| self.shown(charge))
+                .or_else(|| limits.iter().copied().max_by_key(Shown::strictness)),
+            limits,
+            style,
+            request_id: &self.request_id,
+            origin: self.origin.map(|place| style.cors_origins[place].as_str()),
+            wall: if style.dialects.epoch { seconds(clock.wall()) } else { 0 },
+            is_grpc: self.is_grpc,
+        }
+    }
+
+    #[inline]
+    pub fn shown(&self, charge: &Charge) -> Shown<'_> {
+        let rate = &charge.quota.rate;
+        // The answer may come long after the charge, and Reset counts from the answer.
+        let elapsed = if charge.usage.is_empty() { 0 } else { self.now.saturating_sub(charge.at) };
+        Shown {
+            name: &self.gate.policy.limits[charge.limit].name,
+            count: rate.count,
+            window: if rate.algorithm == Algorithm::Concurrent { 0 } else { seconds(charge.window) },
+            limit: rate.burst,
+            remaining: charge.standing.remaining,
+            reset: seconds(charge.standing.reset.saturating_sub(elapsed)).max(1),
+        }
+    }
+}

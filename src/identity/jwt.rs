@@ -1,0 +1,195 @@
+//! JWTs, verified against a key set.
+
+use super::{Failures, Vouched, client, fetch, time_claim};
+use crate::caller::{Address, Doubt};
+use crate::clock::{Clock, MINUTE, Nanos, SECOND};
+use crate::config::{Jwt, KeySet};
+use crate::observe::{Metrics, warn_rarely};
+use arc_swap::ArcSwapOption;
+use futures_util::future::{BoxFuture, FutureExt, Shared};
+use jsonwebtoken::jwk::Jwk;
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Validation};
+use serde_json::Value;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+const REFRESH: Nanos = 5 * MINUTE;
+/// Tokens that name unknown keys cause no more fetches than this.
+const SOONEST_REFRESH: Nanos = 2 * SECOND;
+const FETCH_TIMEOUT: Nanos = 10 * SECOND;
+/// How long after a fetch begins that requests wait for it.
+const FETCH_PATIENCE: Nanos = SECOND;
+/// The issuer's clock may be ahead of ours.
+const NOT_BEFORE_LEEWAY: Nanos = MINUTE;
+/// Of the keys that fit a token with no key id, these many are tried.
+const MOST_TRIES: usize = 4;
+
+pub struct SigningKeys {
+    keys: Vec<SigningKey>,
+    source: Vec<Value>,
+}
+
+struct SigningKey {
+    id: Option<String>,
+    algorithm: Option<Algorithm>,
+    key: DecodingKey,
+}
+
+impl SigningKeys {
+    /// Keys that are not for signatures, are symmetric, or are of an unknown kind are passed over.
+    pub fn parse(json: &[u8]) -> Result<Self, &'static str> {
+        #[derive(serde::Deserialize)]
+        struct Set {
+            keys: Vec<Value>,
+        }
+        let Set { keys: source } =
+            serde_json::from_slice(json).map_err(|_| "a key set is JSON of the form {\"keys\": [...]}")?;
+        let read = |entry: &Value| {
+            let jwk: Jwk = serde_json::from_value(entry.clone())
+                .ok()
+                .filter(|_| entry.get("use").is_none_or(|purpose| purpose == "sig"))?;
+            let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+            let algorithm = entry.get("alg").and_then(|name| name.as_str()?.parse().ok());
+            Some(SigningKey { id: jwk.common.key_id, algorithm, key })
+        };
+        match source.iter().filter_map(read).collect::<Vec<_>>() {
+            keys if keys.is_empty() => Err("the key set needs a public RSA, EC or Ed25519 key for signatures"),
+            keys => Ok(Self { keys, source }),
+        }
+    }
+
+    fn fitting(&self, header: &jsonwebtoken::Header) -> impl Iterator<Item = &DecodingKey> {
+        let fits = |key: &&SigningKey| {
+            (header.kid.is_none() || key.id.is_none() || key.id == header.kid)
+                && key.key.family().algorithms().contains(&header.alg)
+                && key.algorithm.is_none_or(|algorithm| algorithm == header.alg)
+        };
+        self.keys.iter().filter(fits).map(|key| &key.key).take(MOST_TRIES)
+    }
+}
+
+/// The latest fetch: when it began, and whether it has succeeded.
+type Fetch = (Nanos, Shared<BoxFuture<'static, bool>>);
+
+pub(super) struct Verifier {
+    pub config: Jwt,
+    keys: ArcSwapOption<SigningKeys>,
+    generation: AtomicU64,
+    latest: Mutex<Option<Fetch>>,
+    client: Option<reqwest::Client>,
+    failures: Failures,
+    metrics: Arc<Metrics>,
+}
+
+impl Verifier {
+    pub fn new(config: Jwt, metrics: Arc<Metrics>) -> anyhow::Result<Arc<Self>> {
+        let (keys, client) = match &config.keys {
+            KeySet::Text(json) => (Some(SigningKeys::parse(json.as_bytes()).map_err(anyhow::Error::msg)?), None),
+            KeySet::Url(_) => (None, Some(client(FETCH_TIMEOUT)?)),
+        };
+        // A check takes some 50 microseconds, so failures use at most a twentieth of one core.
+        let failures = Failures::new(100, 1000)?;
+        Ok(Arc::new(Self {
+            config,
+            keys: ArcSwapOption::from_pointee(keys),
+            generation: 0.into(),
+            latest: Mutex::default(),
+            client,
+            failures,
+            metrics,
+        }))
+    }
+
+    /// Changes with the key set, so that tokens of a withdrawn key are checked again.
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
+    pub fn keep_fresh(self: &Arc<Self>, now: Nanos) {
+        self.fetch_if_older(if self.keys.load().is_some() { REFRESH } else { SOONEST_REFRESH }, now);
+    }
+
+    /// `Unknown` says that the credential is no JWT.
+    pub async fn verify(
+        self: &Arc<Self>,
+        token: &[u8],
+        from: Option<Address>,
+        clock: &impl Clock,
+    ) -> Result<Vouched, Doubt> {
+        let header = jsonwebtoken::decode_header(token)
+            .map_err(|_| if is_shaped_like_jwt(token) { Doubt::Invalid } else { Doubt::Unknown })?;
+        self.failures.allow(from, clock.now())?;
+        let has_key = || self.keys.load().as_ref().is_some_and(|keys| keys.fitting(&header).next().is_some());
+        if !has_key()
+            && header.alg.family() != AlgorithmFamily::Hmac
+            && let Some((began, fetch)) = self.fetch_if_older(SOONEST_REFRESH, clock.now())
+        {
+            let patience = Duration::from_nanos((began + FETCH_PATIENCE).saturating_sub(clock.now()));
+            if tokio::time::timeout(patience, fetch).await != Ok(true) {
+                return Err(Doubt::Unavailable);
+            }
+        }
+        let checked = self.check(token, &header, clock.wall());
+        if checked.is_err() {
+            self.failures.add(from, clock.now());
+        }
+        checked
+    }
+
+    fn check(&self, token: &[u8], header: &jsonwebtoken::Header, wall: Nanos) -> Result<Vouched, Doubt> {
+        let mut rules = Validation::new(header.alg);
+        rules.set_issuer(&[&self.config.issuer]);
+        rules.set_audience(&self.config.audiences);
+        rules.set_required_spec_claims(&["iss", "aud"]);
+        // The library would read the system's clock; times are checked below, on the gate's.
+        rules.validate_exp = false;
+        let keys = self.keys.load_full().ok_or(Doubt::Invalid)?;
+        let claims = keys
+            .fitting(header)
+            .find_map(|key| jsonwebtoken::decode::<Value>(token, key, &rules).ok())
+            .ok_or(Doubt::Invalid)?
+            .claims;
+        match (time_claim(&claims, "nbf"), time_claim(&claims, "exp")) {
+            (_, None) => Err(Doubt::Invalid),
+            (_, Some(expires)) if expires <= wall => Err(Doubt::Expired),
+            (Some(starts), _) if starts > wall + NOT_BEFORE_LEEWAY => Err(Doubt::Invalid),
+            _ => Vouched::read(&claims, &self.config.claims).ok_or(Doubt::Invalid),
+        }
+    }
+
+    /// The latest fetch, which is a new one if the last began over `age` ago.
+    fn fetch_if_older(self: &Arc<Self>, age: Nanos, now: Nanos) -> Option<Fetch> {
+        let (KeySet::Url(url), Some(client)) = (&self.config.keys, &self.client) else { return None };
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        if latest.as_ref().is_none_or(|(began, _)| began + age <= now) {
+            let (verifier, request) = (self.clone(), client.get(url.clone()));
+            let task = tokio::spawn(async move { verifier.take(fetch(request).await) });
+            *latest = Some((now, task.map(|taken| taken.unwrap_or(false)).boxed().shared()));
+        }
+        latest.clone()
+    }
+
+    /// A failure leaves the last good keys in place.
+    fn take(&self, fetched: anyhow::Result<Vec<u8>>) -> bool {
+        let keys = fetched.and_then(|json| SigningKeys::parse(&json).map_err(anyhow::Error::msg));
+        self.metrics.identity_lookups.add(keys.is_err().into(), 1);
+        match keys {
+            Ok(keys) if self.keys.load().as_ref().is_some_and(|known| known.source == keys.source) => {}
+            Ok(keys) => {
+                self.keys.store(Some(Arc::new(keys)));
+                self.generation.fetch_add(1, Relaxed);
+            }
+            Err(error) => {
+                warn_rarely!("cannot fetch the key set: {error:#}");
+                return false;
+            }
+        }
+        true
+    }
+}
+
+/// `eyJ` is how `{"` and a letter begin in base64.
+fn is_shaped_like_jwt(token: &[u8]) -> bool {
+    token.starts_with(b"eyJ") && memchr::memchr_iter(b'.', token).count() == 2
+}

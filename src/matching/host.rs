@@ -1,0 +1,90 @@
+//! Host names, and the patterns `example.com` and `*.example.com`.
+
+use rapidhash::RapidHashMap;
+use smallvec::SmallVec;
+
+/// A request's host in lower case, without its port or a final dot.
+#[derive(Debug, Default)]
+pub struct HostName(SmallVec<[u8; 64]>);
+
+impl HostName {
+    pub fn new(authority: &[u8]) -> Self {
+        let name = Self::without_port(authority);
+        let mut name = SmallVec::from_slice(name.strip_suffix(b".").unwrap_or(name));
+        name.make_ascii_lowercase();
+        Self(name)
+    }
+
+    pub fn without_port(authority: &[u8]) -> &[u8] {
+        let end = match authority.first() {
+            Some(b'[') => authority.iter().position(|&byte| byte == b']').map(|at| at + 1),
+            _ => authority.iter().position(|&byte| byte == b':'),
+        };
+        &authority[..end.unwrap_or(authority.len())]
+    }
+
+    /// Whether an authority is a name or an address, with an optional port, and nothing more.
+    pub fn is_valid(authority: &[u8]) -> bool {
+        let (name, port) = authority.split_at(Self::without_port(authority).len());
+        let name_is_valid = match name {
+            [b'[', address @ .., b']'] => address.iter().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(byte)),
+            _ => name.iter().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_' | b'~')),
+        };
+        let port_is_valid =
+            port.split_first().is_none_or(|(&colon, digits)| colon == b':' && digits.iter().all(u8::is_ascii_digit));
+        name_is_valid && port_is_valid && authority.len() <= 261
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPattern(String);
+
+impl HostPattern {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim().trim_end_matches('.').to_ascii_lowercase();
+        let name = text.strip_prefix("*.").unwrap_or(&text).as_bytes();
+        if name.is_empty() || !HostName::is_valid(name) || HostName::without_port(name) != name {
+            return Err(
+                "write a name alone, in ASCII, such as \"example.com\" or \"*.example.com\": no scheme, port or path"
+                    .into(),
+            );
+        }
+        Ok(Self(text))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// A host that the pattern matches and that no narrower one does.
+    pub(super) fn witness(&self) -> HostName {
+        HostName(self.0.as_bytes().into())
+    }
+}
+
+/// A map from host patterns. A wildcard covers subdomains at any depth, but not the domain itself.
+#[derive(Clone, Debug)]
+pub struct Hosts<T>(RapidHashMap<Box<[u8]>, T>);
+
+impl<T> Default for Hosts<T> {
+    fn default() -> Self {
+        Self(RapidHashMap::default())
+    }
+}
+
+impl<T> Hosts<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get_or_insert(&mut self, pattern: &HostPattern, make: impl FnOnce() -> T) -> &T {
+        self.0.entry(pattern.0.trim_start_matches('*').as_bytes().into()).or_insert_with(make)
+    }
+
+    /// The entries that cover a host, the narrowest first.
+    pub fn covering<'s>(&'s self, host: &HostName) -> impl Iterator<Item = &'s T> {
+        let name = &host.0[..];
+        let starts = (0..name.len()).filter(move |&at| at == 0 || name[at] == b'.');
+        starts.filter_map(move |at| self.0.get(&name[at..]))
+    }
+}

@@ -1,0 +1,28 @@
+//! Metrics, activity and logs. A request only ever writes to its own thread's stripe; other threads
+//! do the reading, the summing and the I/O.
+
+mod access_log;
+mod activity;
+mod log;
+mod metrics;
+mod refusals;
+mod series;
+mod stripes;
+mod who;
+
+pub use access_log::{AccessLog, Line, LogEntry};
+pub use activity::{Activity, Event, History, Ranked};
+pub(crate) use log::warn_rarely;
+pub use log::{Rarely, start_logging};
+pub use metrics::{Decision, Gauges, Metrics, Outcome};
+pub use refusals::{Cause, Refusal};
+pub use series::Series;
+pub use stripes::{Tally, claim_stripe, stripe};
+pub use who::Who;
+
+use crate::clock::Nanos;
+
+/// A wall time in RFC 3339, to the second.
+pub fn timestamp(wall: Nanos) -> String {
+    jiff::Timestamp::from_second((wall / crate::clock::SECOND) as i64).unwrap_or_default().to_string()
+}

@@ -1,0 +1,103 @@
+//! Recent refusals, by request id.
+
+use super::who::Who;
+use crate::caller::Caller;
+use crate::clock::{MINUTE, Nanos};
+use crate::counter::Key;
+use crate::message::Request;
+use crate::reply::{RequestId, Shown};
+use rapidhash::RapidHashMap;
+use std::collections::VecDeque;
+
+/// Each of the two lists holds this many.
+const KEPT: usize = 20_000;
+/// A caller's refusals beyond these many in a minute go to the flood's list, and push out no one else's.
+const ORDINARY_IN_A_MINUTE: u32 = 20;
+const LONGEST_PATH: usize = 200;
+
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub request_id: RequestId,
+    pub at: Nanos,
+    pub caller: Caller,
+    /// `None` for a denied or blocked address.
+    pub cause: Option<Cause>,
+    /// The method, the path and the route, on a line each. The query may hold a credential.
+    text: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cause {
+    pub key: Key,
+    /// The limit's id.
+    pub limit: u64,
+    pub who: Who,
+    /// Its name is left empty.
+    pub shown: Shown<'static>,
+    pub cost: u64,
+    pub retry_after: Option<u64>,
+}
+
+impl Refusal {
+    pub fn new(request_id: &RequestId, request: &Request, route: &str, caller: &Caller, at: Nanos) -> Self {
+        let [method, path] =
+            [request.method, request.path()].map(|text| &text[..text.floor_char_boundary(LONGEST_PATH)]);
+        Self {
+            request_id: request_id.clone(),
+            at,
+            caller: caller.clone(),
+            cause: None,
+            text: [method, path, route].join("\n"),
+        }
+    }
+
+    pub fn caused_by(&mut self, key: Key, limit: u64, who: Who, shown: &Shown, cost: u64, retry_after: Option<u64>) {
+        let shown = Shown {
+            name: "",
+            count: shown.count,
+            window: shown.window,
+            limit: shown.limit,
+            remaining: shown.remaining,
+            reset: shown.reset,
+        };
+        self.cause = Some(Cause { key, limit, who, shown, cost, retry_after });
+    }
+
+    /// The method, the path and the route.
+    pub fn request(&self) -> [&str; 3] {
+        let mut lines = self.text.splitn(3, '\n');
+        std::array::from_fn(|_| lines.next().unwrap_or_default())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Refusals {
+    ordinary: VecDeque<Refusal>,
+    flood: VecDeque<Refusal>,
+    this_minute: RapidHashMap<Option<Key>, u32>,
+    minute: u64,
+}
+
+impl Refusals {
+    pub fn add(&mut self, refusal: Refusal) {
+        if refusal.at / MINUTE > self.minute || self.this_minute.len() >= KEPT {
+            self.minute = refusal.at / MINUTE;
+            self.this_minute.clear();
+        }
+        let count = self.this_minute.entry(refusal.cause.as_ref().map(|cause| cause.key)).or_default();
+        *count = count.saturating_add(1);
+        let list = if *count > ORDINARY_IN_A_MINUTE { &mut self.flood } else { &mut self.ordinary };
+        if list.len() == KEPT {
+            list.pop_front();
+        }
+        list.push_back(refusal);
+    }
+
+    pub fn find(&self, request_id: &str) -> Option<&Refusal> {
+        self.ordinary
+            .iter()
+            .rev()
+            .chain(self.flood.iter().rev())
+            .find(|refusal| refusal.request_id.as_bytes() == request_id.as_bytes())
+    }
+}

@@ -1,0 +1,61 @@
+//! State with one copy for each thread, so that threads share no cache line.
+
+use crossbeam_utils::CachePadded;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+thread_local! {
+    static STRIPE: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Threads that claim none share the first.
+pub fn claim_stripe(stripe: usize) {
+    STRIPE.set(stripe);
+}
+
+#[inline]
+pub fn stripe() -> usize {
+    STRIPE.get()
+}
+
+pub(super) struct Stripes<T>(Box<[CachePadded<T>]>);
+
+impl<T: Default> Stripes<T> {
+    pub fn new(threads: usize) -> Self {
+        Self((0..threads.max(1)).map(|_| CachePadded::default()).collect())
+    }
+
+    #[inline]
+    pub fn own(&self) -> &T {
+        self.0.get(stripe()).unwrap_or(&self.0[0])
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|stripe| &**stripe)
+    }
+}
+
+/// Observing goes on after a panic elsewhere.
+#[inline]
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Up to 16 counters that only go up.
+pub struct Tally(Stripes<[AtomicU64; 16]>);
+
+impl Tally {
+    pub(super) fn new(threads: usize) -> Self {
+        Self(Stripes::new(threads))
+    }
+
+    #[inline]
+    pub fn add(&self, counter: usize, amount: u64) {
+        self.0.own()[counter].fetch_add(amount, Relaxed);
+    }
+
+    pub fn sum(&self, counter: usize) -> u64 {
+        self.0.all().map(|stripe| stripe[counter].load(Relaxed)).fold(0, u64::wrapping_add)
+    }
+}

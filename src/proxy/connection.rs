@@ -1,0 +1,136 @@
+//! A new connection: the bounds on how many there are, the PROXY protocol, TLS, and which HTTP it speaks.
+
+use super::budget::Hold;
+use super::framing::Framing;
+use super::h1::Connection;
+use super::h2::{self, PREFACE_LINE};
+use super::tls::{ACME_PROTOCOL, Acceptor};
+use super::watch::Watch;
+use super::wire::{Socket, Wire};
+use super::{Live, Proxy};
+use crate::caller::Address;
+use crate::clock::{Clock, Nanos};
+use crate::observe::warn_rarely;
+use pingora::server::ShutdownWatch;
+use proxy_header::{ParseConfig, ProxyHeader};
+use std::time::Duration;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+/// A connection that has been counted, and not yet given to a worker.
+pub struct Accepted {
+    peer: Address,
+    entrance: usize,
+    hold: Hold,
+}
+
+/// A trusted proxy speaks for many callers, so only the total bounds it.
+fn count(proxy: &'static Proxy, live: &Live, peer: Address) -> Option<Hold> {
+    let (policy, bounds) = (&live.gate.policy, &live.gate.policy.bounds);
+    let mut hold = proxy
+        .connections
+        .hold(Some(peer).filter(|&peer| peer != Address::UNIX && !policy.server.proxies.trusted.contains(peer)));
+    if hold.grow_to(1, bounds.connections, bounds.connections_per_address) {
+        return Some(hold);
+    }
+    live.gate.core.metrics.connections_refused.add(0, 1);
+    warn_rarely!(%peer, "closed a connection: there are too many, in all or from this address; see [bounds]");
+    None
+}
+
+impl Accepted {
+    /// `None` closes it at once.
+    pub fn new(proxy: &'static Proxy, peer: Address, entrance: usize) -> Option<Self> {
+        let live = proxy.live();
+        let listener = &live.entrances[entrance].config;
+        if (listener.trusted_only || listener.proxy_protocol) && !live.gate.policy.server.proxies.trusted.contains(peer)
+        {
+            live.gate.core.metrics.connections_refused.add(0, 1);
+            warn_rarely!(%peer, listener = %listener.address, "closed a connection from a peer that is not in `trusted_proxies`");
+            return None;
+        }
+        Some(Self { hold: count(proxy, &live, peer)?, peer, entrance })
+    }
+
+    pub async fn serve(self, stream: TcpStream, proxy: &'static Proxy, shutdown: &'static ShutdownWatch) -> Option<()> {
+        let Self { mut peer, entrance, mut hold } = self;
+        let opened = proxy.clock.now();
+        let needs_handshake = {
+            let entrance = &proxy.live().entrances[entrance];
+            entrance.config.proxy_protocol || entrance.tls.is_some()
+        };
+        let socket = match needs_handshake {
+            true => Box::pin(shake_hands(proxy, stream, entrance, &mut peer, &mut hold)).await?,
+            false => Socket::Plain(stream),
+        };
+        let agreed = if let Socket::Tls(stream) = &socket { stream.get_ref().1.alpn_protocol() } else { None };
+        let (is_h2, is_challenge) = (agreed == Some(b"h2"), agreed == Some(ACME_PROTOCOL));
+        let mut caller = Connection {
+            wire: Wire::new(socket),
+            watch: Watch::new(proxy),
+            peer,
+            entrance,
+            unread: Framing::DONE,
+            owes_continue: false,
+            pause: 0,
+        };
+        let head = if is_h2 || is_challenge { Err(None) } else { caller.read_head(Some(opened)).await };
+        if is_h2 || (head.is_ok() && caller.wire.input.data().starts_with(PREFACE_LINE)) {
+            Box::pin(h2::serve(caller.wire, caller.watch, peer, entrance, opened, shutdown.clone())).await;
+        } else {
+            caller.serve(head).await;
+        }
+        Some(())
+    }
+}
+
+/// Reads the PROXY header and does the TLS handshake, as far as the listener has them.
+async fn shake_hands(
+    proxy: &'static Proxy,
+    mut stream: TcpStream,
+    entrance: usize,
+    peer: &mut Address,
+    hold: &mut Hold,
+) -> Option<Socket> {
+    let live = proxy.live();
+    let (entrance, timeout): (_, Nanos) = (&live.entrances[entrance], live.gate.policy.bounds.head_timeout);
+    let handshake = async {
+        if entrance.config.proxy_protocol {
+            let Some(source) = read_proxy_header(&mut stream).await else {
+                warn_rarely!(%peer, listener = %entrance.config.address, "closed a connection that did not begin with a PROXY header");
+                return None;
+            };
+            if let Some(source) = source {
+                *peer = source;
+                *hold = proxy.connections.hold(None);
+                *hold = count(proxy, &live, source)?;
+            }
+        }
+        match &entrance.tls {
+            Some(Acceptor(acceptor)) => acceptor.accept(stream).await.ok().map(|stream| Socket::Tls(Box::new(stream))),
+            None => Some(Socket::Plain(stream)),
+        }
+    };
+    tokio::time::timeout(Duration::from_nanos(timeout), handshake).await.ok()?
+}
+
+/// Takes the header and not a byte more. A health check's header names no source.
+async fn read_proxy_header(stream: &mut TcpStream) -> Option<Option<Address>> {
+    let (mut bytes, mut piece) = (Vec::new(), [0; 512]);
+    loop {
+        let (taken, count) = (bytes.len(), stream.peek(&mut piece).await.ok().filter(|&count| count > 0)?);
+        bytes.extend(&piece[..count]);
+        let (source, end) =
+            match ProxyHeader::parse(&bytes, ParseConfig { include_tlvs: false, ..ParseConfig::default() }) {
+                Ok((header, length)) => {
+                    (Some(header.proxied_address().map(|addresses| addresses.source.ip().into())), length)
+                }
+                Err(proxy_header::Error::BufferTooShort) => (None, bytes.len()),
+                Err(_) => return None,
+            };
+        stream.read_exact(piece.get_mut(..end.checked_sub(taken)?)?).await.ok()?;
+        if source.is_some() {
+            return source;
+        }
+    }
+}

@@ -1,0 +1,375 @@
+//! An HTTP/1 connection. It never leaves this loop for good, so every bound holds on every request.
+
+use super::body::Whole;
+use super::express;
+use super::framing::Framing;
+use super::h2::PREFACE_LINE;
+use super::handover;
+use super::head::{self, BAD_CHUNK, Head, MOST_LINES, Manner};
+use super::judge::{Inlet, judge, plan};
+use super::watch::{Interrupt, Watch, is_draining};
+use super::wire::{Socket, Wire};
+use super::{Balancer, Live};
+use crate::caller::Address;
+use crate::clock::{Clock, MILLISECOND, Nanos, SECOND, SystemClock};
+use crate::gate::Ticket;
+use crate::message::{Field, Put};
+use crate::reply::{Problem, Reply};
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use tokio::io::AsyncWrite;
+
+/// The largest body that is sent in one write with its head, or is read just to keep the connection.
+const SMALL_BODY: u64 = 64 << 10;
+/// Clients often send a small body in a packet of its own. A slower one is streamed.
+const BODY_FOLLOWS_WITHIN: Nanos = 20 * MILLISECOND;
+/// At shutdown, a connection that was busy this recently gets to send one more request, which is
+/// answered with `Connection: close`. Closing under it would lose that request.
+const STILL_BUSY: Nanos = 250 * MILLISECOND;
+/// Closing with unread input sends a reset, which can wipe out the reply before the caller reads it.
+const LINGER: Nanos = 2 * SECOND;
+
+pub struct Connection {
+    pub wire: Wire,
+    pub watch: Watch,
+    pub peer: Address,
+    pub entrance: usize,
+    /// What is still unread of the request in hand.
+    pub unread: Framing,
+    /// The caller is waiting for `100 Continue`.
+    pub owes_continue: bool,
+    pub pause: Nanos,
+}
+
+/// What becomes of the connection after a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Reuse,
+    Close,
+    /// The caller has gone, or must see that its answer is cut short.
+    Abort,
+}
+
+/// A request that has passed the gate.
+pub struct Admitted {
+    pub ticket: Ticket,
+    /// The head for the upstream and, if it is small, the body.
+    pub message: Vec<u8>,
+    /// A body that was read whole and is not in `message`.
+    pub body: Option<Whole>,
+    pub manner: Manner,
+    pub is_idempotent: bool,
+}
+
+impl Connection {
+    /// Waits for a head. `opened` is when a new connection was accepted: its first head has no idle
+    /// time before it. An error of `None` closes in silence.
+    #[inline]
+    pub async fn read_head(&mut self, opened: Option<Nanos>) -> Result<(), Option<Problem>> {
+        let (clock, bounds) = (&self.watch.proxy.clock, self.watch.proxy.live().gate.policy.bounds);
+        self.pause = bounds.pause;
+        let (mut began, mut searched) = (opened, 0);
+        if self.wire.input.is_empty() {
+            let since = opened.unwrap_or_else(|| clock.now());
+            let (usual, draining) =
+                if opened.is_some() { (bounds.head_timeout, SECOND) } else { (bounds.idle, STILL_BUSY) };
+            let first_bytes = poll_fn(|cx| match self.wire.poll_fill(cx) {
+                Poll::Ready(read) => Poll::Ready(matches!(read, Ok(1..))),
+                Poll::Pending => {
+                    self.watch.poll_until(cx, since + if is_draining() { draining } else { usual }).map(|_| false)
+                }
+            });
+            if !first_bytes.await {
+                return Err(None);
+            }
+        }
+        loop {
+            let blanks = self.wire.input.data().iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+            if blanks > 0 {
+                self.wire.input.consume(blanks);
+            }
+            let bytes = self.wire.input.data();
+            if head::is_whole(bytes, searched) {
+                return Ok(());
+            }
+            if bytes.len() >= bounds.head {
+                return Err(Some(Problem::LARGE_HEAD));
+            }
+            if searched == 0 && !PREFACE_LINE.iter().zip(bytes).all(|(a, b)| a == b) {
+                head::check_start(bytes)?;
+            }
+            searched = bytes.len();
+            let deadline = *began.get_or_insert_with(|| clock.now()) + bounds.head_timeout;
+            match self.watch.until(deadline, |cx| self.wire.poll_fill(cx)).await {
+                Ok(Ok(1..)) if clock.now() < deadline => {}
+                Ok(Ok(1..)) | Err(Interrupt::TimedOut) => return Err(Some(Problem::SLOW_HEAD).filter(|_| searched > 0)),
+                _ => return Err(None),
+            }
+        }
+    }
+
+    /// Serves requests, starting from the outcome of [`Self::read_head`].
+    pub async fn serve(&mut self, mut head: Result<(), Option<Problem>>) {
+        let next = loop {
+            let next = match head {
+                Ok(()) => self.exchange().await,
+                Err(Some(problem)) => Box::pin(self.turn_away(problem)).await,
+                Err(None) => Next::Close,
+            };
+            if next != Next::Reuse {
+                break next;
+            }
+            self.watch.caller = None;
+            head = self.read_head(None).await;
+        };
+        if next == Next::Close && (matches!(self.wire.socket, Socket::Tls(_)) || self.has_unread_input()) {
+            Box::pin(self.close_gently()).await;
+        }
+    }
+
+    #[inline]
+    async fn exchange(&mut self) -> Next {
+        let proxy = self.watch.proxy;
+        let mut live = proxy.live();
+        let (mut admitted, is_plain) = {
+            // The head keeps the buffer, so that the body can be read while the head is borrowed.
+            let bytes = std::mem::take(&mut self.wire.input);
+            let mut lines = Vec::with_capacity(MOST_LINES);
+            let is_tls = matches!(self.wire.socket, Socket::Tls(_));
+            let head = match Head::parse(
+                bytes.data(),
+                lines.spare_capacity_mut(),
+                live.gate.policy.bounds.head,
+                self.peer,
+                is_tls,
+            ) {
+                Ok(head) => head,
+                Err(problem) => return Box::pin(self.turn_away(problem)).await,
+            };
+            self.wire.input.extend(&bytes.data()[head.length..]);
+            (self.unread, self.owes_continue) = (head.framing, head.expects_continue);
+            let mut ticket = plan(proxy, &live, &head.request);
+            self.watch.caller = Some(ticket.caller().address);
+            let body = match judge(proxy, &mut live, self.entrance, &mut ticket, &head.request, self).await {
+                Ok(body) => body,
+                Err(Some(reply)) => {
+                    let (now, manner) = (ticket.now(), head.manner);
+                    drop(ticket);
+                    return self.reply(&reply, manner, now).await;
+                }
+                Err(None) => return Next::Abort,
+            };
+            let message = upstream_head(&head, &ticket, body.as_ref(), upstream_of(&live, &ticket));
+            let is_idempotent = matches!(head.request.method, "GET" | "HEAD" | "PUT" | "DELETE" | "OPTIONS" | "TRACE");
+            (Admitted { ticket, message, body, manner: head.manner, is_idempotent }, head.is_plain)
+        };
+        if (admitted.body.is_some() || !self.unread.is_done()) && self.attach_body(&mut admitted).await.is_err() {
+            return Next::Abort;
+        }
+        let upstream = upstream_of(&live, &admitted.ticket);
+        if is_plain
+            && admitted.body.is_none()
+            && self.unread.is_done()
+            && upstream.is_plain
+            && live.gate.policy.server.express
+        {
+            express::forward(self, admitted, upstream).await
+        } else {
+            Box::pin(handover::forward(self, admitted, upstream)).await
+        }
+    }
+
+    /// Puts a small body behind its head, if it is there or is about to be.
+    async fn attach_body(&mut self, admitted: &mut Admitted) -> Result<(), ()> {
+        if let Some(body) = admitted.body.take_if(|body| body.as_ref().len() as u64 <= SMALL_BODY) {
+            admitted.message.put(body);
+        }
+        self.send_continue().await?;
+        let Framing::Length(length @ 1..=SMALL_BODY) = self.unread else { return Ok(()) };
+        let length = length as usize;
+        let has_arrived = |cx: &mut Context| loop {
+            if self.wire.input.len() >= length {
+                return Poll::Ready(true);
+            }
+            if !matches!(std::task::ready!(self.wire.poll_fill(cx)), Ok(1..)) {
+                return Poll::Ready(false);
+            }
+        };
+        match self.watch.within(BODY_FOLLOWS_WITHIN, has_arrived).await {
+            Ok(true) => {
+                admitted.message.put(&self.wire.input.data()[..length]);
+                self.wire.input.consume(length);
+                self.unread = Framing::DONE;
+                Ok(())
+            }
+            Err(Interrupt::TimedOut) => Ok(()),
+            Ok(false) | Err(Interrupt::Blocked) => Err(()),
+        }
+    }
+
+    async fn send_continue(&mut self) -> Result<(), ()> {
+        if std::mem::take(&mut self.owes_continue) { self.send(b"HTTP/1.1 100 Continue\r\n\r\n").await } else { Ok(()) }
+    }
+
+    /// Writes it all, so long as the caller never pauses for too long.
+    #[inline]
+    pub async fn send(&mut self, mut bytes: &[u8]) -> Result<(), ()> {
+        loop {
+            match self.watch.within(self.pause, |cx| self.wire.poll_send(cx, &mut bytes)).await {
+                Ok(Ok(())) if bytes.is_empty() => return Ok(()),
+                Ok(Ok(())) => {}
+                _ => return Err(()),
+            }
+        }
+    }
+
+    /// Writes a reply of tidegate's own. The connection stays open unless a large body is on its way.
+    #[inline]
+    pub async fn reply(&mut self, reply: &Reply, manner: Manner, now: Nanos) -> Next {
+        if matches!(self.unread, Framing::Chunked(_)) && !self.owes_continue {
+            Box::pin(self.skip_body(10 * BODY_FOLLOWS_WITHIN)).await;
+        }
+        let can_skip = matches!(self.unread, Framing::Length(..=SMALL_BODY)) && !self.owes_continue;
+        let keeps_alive = manner.keeps_alive && can_skip && reply.status != 408 && !is_draining();
+        let reason = http::StatusCode::from_u16(reply.status).ok().and_then(|status| status.canonical_reason());
+        let mut out = Vec::with_capacity(160 + reply.headers.len() + reply.body.len());
+        out.put("HTTP/1.1 ").put_number(reply.status.into()).put(" ").put(reason.unwrap_or_default()).put("\r\n");
+        out.put(&reply.headers).put("Content-Length: ").put_number(reply.body.len() as u64).put("\r\n");
+        end_head(&mut out, keeps_alive, now, &self.watch.proxy.clock);
+        if !manner.is_head {
+            out.put(&reply.body);
+        }
+        match self.send(&out).await {
+            Ok(()) if keeps_alive && (self.unread.is_done() || Box::pin(self.skip_body(self.pause)).await) => {
+                Next::Reuse
+            }
+            Ok(()) => Next::Close,
+            Err(()) => Next::Abort,
+        }
+    }
+
+    async fn turn_away(&mut self, problem: Problem) -> Next {
+        let proxy = self.watch.proxy;
+        // Nothing says where this request ends.
+        self.unread = Framing::UntilClose;
+        let reply = proxy.live().gate.clone().malformed(&problem, self.peer, &proxy.clock);
+        self.reply(&reply, Manner::default(), proxy.clock.now()).await
+    }
+
+    /// Reads past the rest of a small body, within `span` in all.
+    async fn skip_body(&mut self, span: Nanos) -> bool {
+        let (deadline, mut skipped) = (self.watch.proxy.clock.now() + span, 0);
+        while let Ok(used) = self.unread.decode(self.wire.input.data(), |_| {}) {
+            self.wire.input.consume(used);
+            skipped += used as u64;
+            if self.unread.is_done()
+                || skipped > SMALL_BODY
+                || !matches!(self.watch.until(deadline, |cx| self.wire.poll_fill(cx)).await, Ok(Ok(1..)))
+            {
+                break;
+            }
+        }
+        self.unread.is_done()
+    }
+
+    fn has_unread_input(&self) -> bool {
+        !self.unread.is_done() || !self.wire.input.is_empty()
+    }
+
+    async fn close_gently(&mut self) {
+        let clock = &self.watch.proxy.clock;
+        let (deadline, lingers) = (clock.now() + LINGER, self.has_unread_input());
+        let _ = self.watch.until(deadline, |cx| Pin::new(&mut self.wire).poll_shutdown(cx)).await;
+        while lingers && clock.now() < deadline {
+            self.wire.input.consume(self.wire.input.len());
+            if !matches!(self.watch.until(deadline, |cx| self.wire.poll_fill(cx)).await, Ok(Ok(1..))) {
+                return;
+            }
+        }
+    }
+}
+
+impl Inlet for Connection {
+    fn declared_length(&self) -> Option<u64> {
+        if let Framing::Length(length) = self.unread { Some(length) } else { None }
+    }
+
+    async fn read_body(&mut self, whole: &mut Whole) -> Result<(), Option<Problem>> {
+        self.send_continue().await.map_err(|()| None)?;
+        loop {
+            let mut pushed = Ok(());
+            let decoded = self.unread.decode(self.wire.input.data(), |bytes| {
+                if pushed.is_ok() {
+                    pushed = whole.push(bytes);
+                }
+            });
+            let used = decoded.inspect_err(|_| self.unread = Framing::UntilClose).map_err(|_| BAD_CHUNK)?;
+            self.wire.input.consume(used);
+            pushed?;
+            if self.unread.is_done() {
+                return Ok(());
+            }
+            match self.watch.within(self.pause, |cx| self.wire.poll_fill(cx)).await {
+                Ok(Ok(1..)) => {}
+                Err(Interrupt::TimedOut) => return Err(Some(Problem::SLOW_BODY)),
+                _ => return Err(None),
+            }
+        }
+    }
+
+    fn poll_gone(&mut self, cx: &mut Context) -> Poll<()> {
+        self.wire.poll_gone(cx)
+    }
+}
+
+pub fn upstream_of<'a>(live: &'a Live, ticket: &Ticket) -> &'a Arc<Balancer> {
+    &live.upstreams[ticket.route().upstream.expect("the gate admits no request without an upstream")]
+}
+
+/// The head is always written afresh, so the upstream reads only what was understood here.
+#[inline]
+fn upstream_head(head: &Head, ticket: &Ticket, body: Option<&Whole>, upstream: &Balancer) -> Vec<u8> {
+    let request = &head.request;
+    let framing = body.map_or(head.framing, |body| Framing::Length(body.as_ref().len() as u64));
+    let small_body = if let Framing::Length(length @ ..=SMALL_BODY) = framing { length as usize } else { 0 };
+    let mut out = Vec::with_capacity(head.length + 256 + small_body);
+    out.put(request.method)
+        .put(" ")
+        .put(ticket.target(request))
+        .put(" HTTP/1.1\r\nHost: ")
+        .put(upstream.host_for(request))
+        .put("\r\n");
+    ticket.edit_request(request, &mut out);
+    match framing {
+        Framing::Length(length) if request.has_body || request.headers.has(Field::ContentLength) => {
+            out.put("Content-Length: ").put_number(length).put("\r\n\r\n")
+        }
+        Framing::Chunked(_) => out.put("Transfer-Encoding: chunked\r\n\r\n"),
+        _ if head.is_websocket => out.put("Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"),
+        _ => out.put("\r\n"),
+    };
+    out
+}
+
+/// Ends a response's head as Pingora does.
+#[inline]
+pub fn end_head(out: &mut Vec<u8>, keeps_alive: bool, now: Nanos, clock: &SystemClock) {
+    thread_local! {
+        /// The `Date` line, and until when it is right.
+        static DATE: RefCell<(Nanos, String)> = const { RefCell::new((0, String::new())) };
+    }
+    DATE.with_borrow_mut(|(until, line)| {
+        if now >= *until {
+            *until = now + SECOND - clock.wall() % SECOND;
+            *line = format!("Date: {}\r\n", httpdate::fmt_http_date(std::time::SystemTime::now()));
+        }
+        out.put(line);
+    });
+    match keeps_alive {
+        true => out.put("Connection: keep-alive\r\n\r\n"),
+        false => out.put("Connection: close\r\n\r\n"),
+    };
+}

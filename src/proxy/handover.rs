@@ -1,0 +1,164 @@
+//! Lends an HTTP/1 connection to Pingora for exactly one request.
+//!
+//! Pingora reads the head that was written afresh, and then only that request's body. What the
+//! caller has sent beyond it stays here, so no bytes can be read as a second request there.
+
+use super::adapter::Adapter;
+use super::forward::{self, Exchange};
+use super::framing::Framing;
+use super::h1::{Admitted, Connection, Next};
+use super::head::BAD_CHUNK;
+use super::upstream::Balancer;
+use super::wire::{Socket, Wire};
+use crate::clock::Clock;
+use bytes::{Bytes, BytesMut};
+use pingora::protocols::http::ServerSession;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// Writes are gathered up to this size, so that a head and a small body go out together.
+const GATHERED: usize = 16 << 10;
+
+struct Loan {
+    wire: Wire,
+    /// A body that the gate has read.
+    held: Bytes,
+    unread: Framing,
+    /// The bytes at the front of the input that `unread` has already passed.
+    cleared: usize,
+    out: Vec<u8>,
+    exchange: Exchange,
+}
+
+#[derive(Clone)]
+struct Lent(Arc<Mutex<Loan>>);
+
+pub async fn forward(caller: &mut Connection, admitted: Admitted, upstream: &Arc<Balancer>) -> Next {
+    let Admitted { ticket, message, body, manner, is_idempotent } = admitted;
+    let (proxy, is_sending) = (caller.watch.proxy, body.is_some() || !caller.unread.is_done());
+    let exchange = Exchange::new(proxy, ticket, upstream, Some(manner), is_idempotent, is_sending);
+    let mut wire = std::mem::replace(&mut caller.wire, Wire::new(Socket::Away));
+    wire.input.is_streaming = is_sending;
+    let held = body.map(Bytes::from_owner).unwrap_or_default();
+    let lent = Lent(Arc::new(Mutex::new(Loan {
+        wire,
+        held,
+        unread: caller.unread,
+        cleared: 0,
+        out: Vec::new(),
+        exchange: exchange.clone(),
+    })));
+
+    let mut session = ServerSession::new_http1(Box::new(Adapter { stream: lent.clone(), is_h2: false }));
+    session.set_pipelined_prefix(BytesMut::from(Bytes::from(message)));
+    session.set_read_timeout(Some(Duration::from_nanos(caller.pause)));
+    session.set_write_timeout(Some(Duration::from_nanos(caller.pause)));
+    session.set_ignore_info_resp(manner.is_http10);
+    // Pingora does not flush within a body of known length. A failure shows at its next write.
+    let is_reusable = forward::run(&exchange, session, &mut caller.watch, |cx| _ = lent.loan().poll_drain(cx)).await;
+
+    let out = {
+        let loan = &mut *lent.loan();
+        loan.wire.input.is_streaming = false;
+        loan.wire.input.consume(loan.cleared);
+        std::mem::swap(&mut caller.wire, &mut loan.wire);
+        caller.unread = loan.unread;
+        std::mem::take(&mut loan.out)
+    };
+    let (reply, is_whole) = {
+        let mut state = exchange.state();
+        let is_whole = state.is_answered && state.problem.is_none();
+        (state.finish(), is_whole)
+    };
+    match (caller.send(&out).await, reply) {
+        (Ok(()), Some(reply)) => caller.reply(&reply, manner, proxy.clock.now()).await,
+        (Ok(()), None) if is_reusable && caller.unread.is_done() => Next::Reuse,
+        (Ok(()), None) if is_whole => Next::Close,
+        _ => Next::Abort,
+    }
+}
+
+impl Lent {
+    fn loan(&self) -> MutexGuard<'_, Loan> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Loan {
+    fn poll_drain(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        loop {
+            let mut rest = &self.out[..];
+            let sent = self.wire.poll_send(cx, &mut rest);
+            let count = self.out.len() - rest.len();
+            self.out.drain(..count);
+            ready!(sent)?;
+            if self.out.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+        }
+    }
+
+    fn poll_read(&mut self, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if !self.held.is_empty() {
+            out.put_slice(&self.held.split_to(self.held.len().min(out.remaining())));
+            if self.held.is_empty() {
+                self.held = Bytes::new();
+            }
+            return Poll::Ready(Ok(()));
+        }
+        while self.cleared == 0 {
+            if self.unread.is_done() {
+                return match self.exchange.state().is_tunnel {
+                    true => Pin::new(&mut self.wire).poll_read(cx, out),
+                    // Pingora reads on only to learn whether the caller hangs up.
+                    false => self.wire.poll_gone(cx).map(Ok),
+                };
+            }
+            self.cleared = self.unread.decode(self.wire.input.data(), |_| {}).map_err(|_| {
+                (self.unread, self.exchange.state().problem) = (Framing::UntilClose, Some(BAD_CHUNK));
+                io::ErrorKind::InvalidData
+            })?;
+            if self.cleared == 0 && ready!(self.wire.poll_fill(cx))? == 0 {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let count = self.cleared.min(out.remaining());
+        out.put_slice(&self.wire.input.data()[..count]);
+        self.wire.input.consume(count);
+        self.cleared -= count;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncRead for Lent {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.loan().poll_read(cx, out)
+    }
+}
+
+impl AsyncWrite for Lent {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        let mut loan = self.loan();
+        if loan.out.len() + bytes.len() > GATHERED {
+            ready!(loan.poll_drain(cx))?;
+        }
+        if bytes.len() > GATHERED {
+            return Pin::new(&mut loan.wire).poll_write(cx, bytes);
+        }
+        loan.out.extend_from_slice(bytes);
+        Poll::Ready(Ok(bytes.len()))
+    }
+
+    /// What is gathered goes out whenever Pingora waits, and when it has finished.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}

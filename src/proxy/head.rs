@@ -1,0 +1,149 @@
+//! Reading an HTTP/1 request's head, strictly.
+
+use super::framing::Framing;
+use crate::caller::Address;
+use crate::matching::HostName;
+use crate::message::{Field, Header, Headers, Request};
+use crate::reply::Problem;
+use std::mem::MaybeUninit;
+
+/// Pingora takes 256, and forwarding adds a few.
+pub const MOST_LINES: usize = 200;
+
+const NOT_HTTP: Problem = Problem::malformed("The request is not HTTP/1.1.");
+const BAD_TARGET: Problem = Problem::malformed("The request's target must be a path or an http URL.");
+const BAD_HOST: Problem = Problem::malformed("The request must name one host.");
+const BAD_FRAMING: Problem =
+    Problem::malformed("The request must have one Content-Length, or Transfer-Encoding: chunked alone.");
+pub const BAD_CHUNK: Problem = Problem::malformed("The request's chunked body is malformed.");
+
+pub struct Head<'a> {
+    pub request: Request<'a>,
+    /// Its bytes.
+    pub length: usize,
+    pub framing: Framing,
+    pub manner: Manner,
+    pub expects_continue: bool,
+    pub is_websocket: bool,
+    /// HTTP/1.1 with a path for a target, and none of `Transfer-Encoding`, `Expect` and `Upgrade`.
+    pub is_plain: bool,
+}
+
+/// How a request is to be answered.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Manner {
+    pub is_head: bool,
+    pub is_http10: bool,
+    pub keeps_alive: bool,
+}
+
+/// Whether `bytes` hold the blank line that ends a head. The first `searched` are known not to.
+#[inline]
+pub fn is_whole(bytes: &[u8], searched: usize) -> bool {
+    let fresh = &bytes[searched.saturating_sub(2)..];
+    fresh.ends_with(b"\n\r\n")
+        || memchr::memchr_iter(b'\n', fresh).any(|at| matches!(fresh[at + 1..], [b'\n', ..] | [b'\r', b'\n', ..]))
+}
+
+/// Finds at once what can never become a head, such as TLS on a plain port.
+pub fn check_start(bytes: &[u8]) -> Result<(), Problem> {
+    match httparse::Request::new(&mut []).parse(bytes) {
+        Ok(_) | Err(httparse::Error::TooManyHeaders) => Ok(()),
+        Err(_) => Err(NOT_HTTP),
+    }
+}
+
+impl<'a> Head<'a> {
+    #[inline]
+    pub fn parse(
+        bytes: &'a [u8],
+        lines: &'a mut [MaybeUninit<Header<'a>>],
+        largest: usize,
+        peer: Address,
+        tls: bool,
+    ) -> Result<Self, Problem> {
+        let mut parsed = httparse::Request::new(&mut []);
+        let length = match parsed.parse_with_uninit_headers(bytes, lines) {
+            Ok(httparse::Status::Complete(length)) if length <= largest => length,
+            Ok(httparse::Status::Complete(_)) | Err(httparse::Error::TooManyHeaders) => {
+                return Err(Problem::LARGE_HEAD);
+            }
+            _ => return Err(NOT_HTTP),
+        };
+        let (Some(method), Some(written), Some(version)) = (parsed.method, parsed.path, parsed.version) else {
+            return Err(NOT_HTTP);
+        };
+        let (headers, is_http10) = (Headers::new(parsed.headers), version == 0);
+        let (authority, target) = if written.starts_with('/') { (None, written) } else { split_url(written) };
+        let request = request(method, target, authority, headers, peer, tls)?;
+        let headers = &request.headers;
+        if !is_http10 && !headers.has(Field::Host) {
+            return Err(BAD_HOST);
+        }
+        let is_coded = headers.has(Field::TransferEncoding);
+        let framing = Framing::of_request(headers).ok().filter(|_| !(is_http10 && is_coded)).ok_or(BAD_FRAMING)?;
+        let expects = headers.has(Field::Expect) && !is_http10;
+        if expects && !headers.all(Field::Expect).all(|wish| wish.eq_ignore_ascii_case(b"100-continue")) {
+            return Err(Problem::EXPECTATION);
+        }
+        let keeps_alive = !headers.lists(Field::Connection, "close")
+            && (!is_http10 || headers.lists(Field::Connection, "keep-alive"));
+        Ok(Self {
+            length,
+            framing,
+            manner: Manner { is_head: method == "HEAD", is_http10, keeps_alive },
+            expects_continue: expects && !framing.is_done(),
+            is_websocket: !is_http10
+                && method == "GET"
+                && framing.is_done()
+                && headers.lists(Field::Upgrade, "websocket"),
+            is_plain: !(is_http10 || is_coded || expects || headers.has(Field::Upgrade)) && written.starts_with('/'),
+            request: Request { has_body: !framing.is_done(), ..request },
+        })
+    }
+}
+
+/// The authority and the rest of an absolute URL. Anything else is left as it is.
+fn split_url(target: &str) -> (Option<&str>, &str) {
+    let is_web = |scheme: &str| scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https");
+    let Some((_, rest)) = target.split_once("://").filter(|(scheme, _)| is_web(scheme)) else { return (None, target) };
+    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    (Some(authority), if path.is_empty() { "/" } else { path })
+}
+
+/// The checks that HTTP/1 and HTTP/2 share.
+#[inline]
+pub(super) fn request<'a>(
+    method: &'a str,
+    target: &'a str,
+    authority: Option<&'a str>,
+    headers: Headers<'a>,
+    peer: Address,
+    tls: bool,
+) -> Result<Request<'a>, Problem> {
+    if method == "CONNECT" {
+        return Err(Problem::CONNECT);
+    }
+    // No client sends a fragment, and servers differ on whether it is part of the path.
+    let is_usual = target
+        .bytes()
+        .fold(true, |is_usual, byte| is_usual & !matches!(byte, b'#' | b'<' | b'>' | b'`' | b'"' | 0x7f..));
+    let target = if is_usual { target } else { target.split('#').next().unwrap_or_default() };
+    let is_path = target.starts_with('/') || (target == "*" && method == "OPTIONS");
+    // Pingora holds a target in this type, so what does not fit it is refused on every path.
+    if !is_path || ((!is_usual || target.len() > 60_000) && http::uri::PathAndQuery::try_from(target).is_err()) {
+        return Err(BAD_TARGET);
+    }
+    let host = {
+        let mut hosts = headers.all(Field::Host);
+        match (hosts.next(), hosts.next(), authority.map(str::as_bytes)) {
+            (_, Some(_), _) => return Err(BAD_HOST),
+            (Some(host), _, Some(authority)) if !host.eq_ignore_ascii_case(authority) => return Err(BAD_HOST),
+            (host, _, authority) => host.or(authority).unwrap_or_default(),
+        }
+    };
+    if !HostName::is_valid(host) {
+        return Err(BAD_HOST);
+    }
+    Ok(Request { method, target, host, headers, peer, tls, has_body: false })
+}

@@ -1,0 +1,110 @@
+//! Listeners, TLS, forwarding and upstream pools. No rule about limits lives here.
+//!
+//! Each worker thread has its own runtime, pools and Pingora proxy. A request of either protocol
+//! goes through [`judge`]. One that passes is forwarded by Pingora ([`forward`]) or, if it is plain
+//! HTTP/1.1, by [`express`].
+
+mod acme;
+mod adapter;
+mod body;
+mod budget;
+mod buffer;
+mod connection;
+mod express;
+mod forward;
+pub mod framing;
+mod h1;
+mod h2;
+mod handover;
+pub mod head;
+mod judge;
+mod pool;
+mod sockets;
+mod tls;
+mod upstream;
+mod watch;
+mod wire;
+mod worker;
+
+pub use acme::Issuer;
+pub use sockets::{Listening, Sockets};
+pub use tls::Acceptor;
+pub use upstream::Balancer;
+pub use worker::Workers;
+
+use crate::clock::SystemClock;
+use crate::config::Listener;
+use crate::gate::Gate;
+use arc_swap::ArcSwap;
+use budget::Budget;
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// All that a reload replaces.
+#[derive(Clone)]
+pub struct Live {
+    pub gate: Arc<Gate>,
+    /// In the order of the policy's upstreams.
+    pub upstreams: Vec<Arc<Balancer>>,
+    /// In the order of the sockets, which only a restart changes.
+    pub entrances: Vec<Entrance>,
+    /// Where `redirect` points.
+    pub https_port: u16,
+}
+
+/// A listener's settings, ready for use.
+#[derive(Clone)]
+pub struct Entrance {
+    pub config: Listener,
+    pub tls: Option<Acceptor>,
+}
+
+/// What all the workers share. There is one for the life of the process.
+pub struct Proxy {
+    pub clock: SystemClock,
+    live: ArcSwap<Live>,
+    version: AtomicU64,
+    connections: Budget,
+    inspected: Budget,
+}
+
+thread_local! {
+    static OWN_COPY: RefCell<Option<(u64, Arc<Live>)>> = const { RefCell::new(None) };
+}
+
+impl Proxy {
+    pub fn new(live: Live, clock: SystemClock) -> &'static Self {
+        let live = ArcSwap::from_pointee(live);
+        Box::leak(Box::new(Self {
+            clock,
+            live,
+            version: 0.into(),
+            connections: Budget::default(),
+            inspected: Budget::default(),
+        }))
+    }
+
+    pub fn publish(&self, live: Live) {
+        self.live.store(Arc::new(live));
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    /// This thread's own copy, so that taking a reference writes to no shared cache line.
+    #[inline]
+    pub fn live(&self) -> Arc<Live> {
+        let version = self.version.load(Ordering::Acquire);
+        OWN_COPY.with_borrow_mut(|own| match own {
+            Some((seen, live)) if *seen == version => live.clone(),
+            _ => {
+                let shared = self.live.load();
+                let live = Live { gate: Arc::new(Gate::clone(&shared.gate)), ..Live::clone(&shared) };
+                own.insert((version, Arc::new(live))).1.clone()
+            }
+        })
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.in_use()
+    }
+}

@@ -1,0 +1,59 @@
+//! The fast path's idle upstream connections. Each thread has its own, so there is no lock.
+
+use super::upstream::ServerAddress;
+use super::wire::as_plain;
+use crate::clock::Nanos;
+use std::cell::RefCell;
+use std::io;
+use tokio::net::{TcpStream, UnixStream};
+
+const MOST_IDLE_FOR_ONE_SERVER: usize = 1024;
+
+/// The newest is last, with the time until which it may be used.
+type Idle = Vec<(TcpStream, Nanos)>;
+
+thread_local! {
+    static IDLE: RefCell<Vec<(ServerAddress, Idle)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Anything to read on an idle connection is its end, or bytes that answer nothing.
+fn is_fit(stream: &TcpStream, until: Nanos, now: Nanos) -> bool {
+    now < until && stream.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+}
+
+#[inline]
+pub fn take(address: &ServerAddress, now: Nanos) -> Option<TcpStream> {
+    IDLE.with_borrow_mut(|servers| {
+        let (_, idle) = servers.iter_mut().find(|(server, _)| server == address)?;
+        std::iter::from_fn(|| idle.pop()).find(|(stream, until)| is_fit(stream, *until, now)).map(|(stream, _)| stream)
+    })
+}
+
+#[inline]
+pub fn put(address: ServerAddress, stream: TcpStream, until: Nanos) {
+    IDLE.with_borrow_mut(|servers| match servers.iter_mut().find(|(server, _)| *server == address) {
+        Some((_, idle)) if idle.len() < MOST_IDLE_FOR_ONE_SERVER => idle.push((stream, until)),
+        Some(_) => {}
+        None => servers.push((address, vec![(stream, until)])),
+    });
+}
+
+pub fn sweep(now: Nanos) {
+    IDLE.with_borrow_mut(|servers| {
+        servers.iter_mut().for_each(|(_, idle)| idle.retain(|(stream, until)| is_fit(stream, *until, now)));
+        servers.retain(|(_, idle)| !idle.is_empty());
+    });
+}
+
+pub async fn connect(address: &ServerAddress) -> io::Result<TcpStream> {
+    match address {
+        ServerAddress::Inet(address) => {
+            let stream = TcpStream::connect(address).await?;
+            stream.set_nodelay(true)?;
+            Ok(stream)
+        }
+        ServerAddress::Unix(address) => {
+            as_plain(UnixStream::connect(address.as_pathname().ok_or(io::ErrorKind::NotFound)?).await?)
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! An upstream's servers: their addresses, their health, and which to try next.
+
+use crate::clock::{Clock, Nanos, SECOND};
+use crate::config::{Origin, Scheme, Upstream};
+use crate::gate::Ticket;
+use crate::message::Request;
+use crate::observe::warn_rarely;
+use crate::reply::{Problem, Reply};
+use arc_swap::ArcSwap;
+use async_trait::async_trait;
+use pingora::lb::discovery::ServiceDiscovery;
+use pingora::lb::health_check::{HealthCheck, HttpHealthCheck};
+use pingora::lb::selection::RoundRobin;
+use pingora::lb::{Backend, Backends, LoadBalancer};
+pub use pingora::protocols::l4::socket::SocketAddr as ServerAddress;
+use pingora::upstreams::peer::HttpPeer;
+use pingora::utils::tls::{WrappedX509, parse_x509};
+use pingora::{Error, ErrorType};
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// The system's resolver does not say how long an answer holds.
+const RESOLVE_EVERY: Duration = Duration::from_secs(5);
+const RESOLVE_RETRY: Duration = Duration::from_secs(1);
+/// How long a server that took no connection is left for last.
+const SHUNNED_FOR: Nanos = 3 * SECOND;
+pub(super) const MOST_ATTEMPTS: usize = 16;
+
+struct Server {
+    /// A place in the upstream's `servers`.
+    origin: usize,
+    peer: HttpPeer,
+    check: Option<HttpHealthCheck>,
+    shunned_until: AtomicU64,
+}
+
+/// What Pingora's balancer discovers and checks.
+#[derive(Clone, Default)]
+struct Servers(Arc<ArcSwap<Vec<Arc<Server>>>>);
+
+pub struct Balancer {
+    pub config: Upstream,
+    /// Whether every server speaks plain HTTP/1.1.
+    pub(super) is_plain: bool,
+    fallback_host: String,
+    servers: Servers,
+    rotation: LoadBalancer<RoundRobin>,
+}
+
+impl Balancer {
+    /// It has no address until [`Self::resolve`] has run.
+    pub fn new(config: Upstream) -> Self {
+        let servers = Servers::default();
+        let mut rotation = LoadBalancer::from_backends(Backends::new(Box::new(servers.clone())));
+        rotation.set_health_check(Box::new(servers.clone()));
+        let is_plain = config.servers.iter().all(|origin| origin.scheme() == Scheme::Http);
+        Self { fallback_host: config.servers[0].authority(), config, is_plain, servers, rotation }
+    }
+
+    /// Says whether every name resolved. One that does not keeps the addresses that it had.
+    pub async fn resolve(&self) -> bool {
+        let lookups = futures_util::future::join_all(self.config.servers.iter().map(addresses)).await;
+        let (known, mut servers) = (self.servers.0.load_full(), Vec::<Arc<Server>>::new());
+        for (origin, lookup) in lookups.iter().enumerate() {
+            let own = || known.iter().filter(move |server| server.origin == origin);
+            match lookup {
+                Ok(addresses) => servers.extend(addresses.iter().map(|address| {
+                    own()
+                        .find(|server| server.peer._address == *address)
+                        .cloned()
+                        .unwrap_or_else(|| Arc::new(self.server(origin, address.clone())))
+                })),
+                Err(error) => {
+                    warn_rarely!(
+                        upstream = self.config.name,
+                        "cannot resolve {}: {error}",
+                        self.config.servers[origin].authority()
+                    );
+                    servers.extend(own().cloned());
+                }
+            }
+        }
+        self.servers.0.store(Arc::new(servers));
+        self.rotation.update().await.is_ok() && lookups.iter().all(Result::is_ok)
+    }
+
+    /// Resolves and checks for as long as it is polled.
+    pub async fn keep_up(&self, mut is_resolved: bool) {
+        let resolving = async {
+            loop {
+                tokio::time::sleep(if is_resolved { RESOLVE_EVERY } else { RESOLVE_RETRY }).await;
+                is_resolved = self.resolve().await;
+            }
+        };
+        let checking = async {
+            while let Some(health) = &self.config.health {
+                self.rotation.backends().run_health_check(true).await;
+                tokio::time::sleep(Duration::from_nanos(health.every)).await;
+            }
+        };
+        tokio::join!(resolving, checking);
+    }
+
+    /// Each server's address, and whether it is fit for requests.
+    pub fn health(&self, now: Nanos) -> Vec<(String, bool)> {
+        let backends = self.rotation.backends();
+        backends
+            .get_backend()
+            .iter()
+            .map(|backend| (backend.addr.to_string(), backends.ready(backend) && !self.is_shunned(&backend.addr, now)))
+            .collect()
+    }
+
+    #[inline]
+    pub(super) fn host_for<'a>(&'a self, request: &Request<'a>) -> &'a [u8] {
+        match &self.config.host {
+            Some(host) => host.as_bytes(),
+            None if request.host.is_empty() => self.fallback_host.as_bytes(),
+            None => request.host,
+        }
+    }
+
+    pub(super) fn peer(&self, address: &ServerAddress) -> Option<HttpPeer> {
+        self.servers.at(address).map(|server| server.peer.clone())
+    }
+
+    /// The reply to a forwarded request that came to nothing.
+    pub(super) fn fail(&self, ticket: &mut Ticket, problem: Problem, clock: &impl Clock) -> Reply {
+        if problem.status >= 500 {
+            warn_rarely!(upstream = self.config.name, route = ticket.route().name, "{}", problem.detail);
+        }
+        ticket.fail(problem, clock)
+    }
+
+    /// A healthy server in turn. When none is, any is better than certain failure.
+    #[inline]
+    fn pick(&self, tried: &[ServerAddress], now: Nanos) -> Option<ServerAddress> {
+        let servers = self.servers.0.load();
+        let untried =
+            || servers.iter().map(|server| &server.peer._address).find(|address| !tried.contains(address)).cloned();
+        if servers.len() < 2 {
+            return untried();
+        }
+        let select = |minds_shunning: bool| {
+            let is_fit = |backend: &Backend, is_healthy: bool| {
+                is_healthy && !tried.contains(&backend.addr) && !(minds_shunning && self.is_shunned(&backend.addr, now))
+            };
+            self.rotation.select_with(b"", 4 * servers.len(), is_fit).map(|backend| backend.addr)
+        };
+        select(true).or_else(|| select(false)).or_else(untried)
+    }
+
+    fn is_shunned(&self, address: &ServerAddress, now: Nanos) -> bool {
+        self.servers
+            .0
+            .load()
+            .iter()
+            .any(|server| now < server.shunned_until.load(Relaxed) && server.peer._address == *address)
+    }
+
+    fn server(&self, origin: usize, address: ServerAddress) -> Server {
+        let (config, named) = (&self.config, &self.config.servers[origin]);
+        let is_tls = named.scheme() == Scheme::Https;
+        // An empty name would turn verification off.
+        let name = if let Origin::Tcp { host, .. } = named { host.clone() } else { String::new() };
+        let mut peer = HttpPeer::new(std::net::SocketAddr::from(([0; 4], 0)), is_tls, name);
+        peer._address = address;
+        // Pingora's pool does not look at the roots, so connections verified by others must be kept apart.
+        peer.group_key = rapidhash::fast::GlobalState::new().hash_one((named.scheme() as u8, &config.roots));
+        peer.options.ca = config
+            .roots
+            .as_ref()
+            .map(|roots| roots.iter().map(|der| WrappedX509::new(der.to_vec(), parse_x509)).collect());
+        peer.options.total_connection_timeout = Some(Duration::from_nanos(config.timeouts.connect));
+        peer.options.idle_timeout = Some(Duration::from_nanos(config.timeouts.reuse));
+        match named.scheme() {
+            Scheme::Http => {}
+            Scheme::Https => peer.options.set_http_version(2, 1),
+            Scheme::H2c => peer.options.set_http_version(2, 2),
+        }
+        let check = config.health.as_ref().map(|health| {
+            let mut check = HttpHealthCheck::new(&config.host.clone().unwrap_or_else(|| named.authority()), is_tls);
+            let _ = check.req.set_raw_path(health.path.as_bytes());
+            check.peer_template = peer.clone();
+            check.validator = Some(Box::new(|answer| match answer.status.as_u16() {
+                200..400 => Ok(()),
+                status => Error::e_explain(ErrorType::HTTPStatus(status), "health check"),
+            }));
+            check
+        });
+        Server { origin, peer, check, shunned_until: 0.into() }
+    }
+}
+
+async fn addresses(origin: &Origin) -> std::io::Result<Vec<ServerAddress>> {
+    match origin {
+        Origin::Tcp { host, port, .. } => {
+            Ok(tokio::net::lookup_host((host.as_str(), *port)).await?.map(ServerAddress::Inet).collect())
+        }
+        Origin::Unix(path) => Ok(vec![ServerAddress::Unix(std::os::unix::net::SocketAddr::from_pathname(path)?)]),
+    }
+}
+
+impl Servers {
+    fn at(&self, address: &ServerAddress) -> Option<Arc<Server>> {
+        self.0.load().iter().find(|server| server.peer._address == *address).cloned()
+    }
+}
+
+#[async_trait]
+impl ServiceDiscovery for Servers {
+    async fn discover(&self) -> pingora::Result<(BTreeSet<Backend>, HashMap<u64, bool>)> {
+        let backend = |server: &Arc<Server>| Backend {
+            addr: server.peer._address.clone(),
+            weight: 1,
+            ext: http::Extensions::new(),
+        };
+        Ok((self.0.load().iter().map(backend).collect(), HashMap::new()))
+    }
+}
+
+#[async_trait]
+impl HealthCheck for Servers {
+    async fn check(&self, backend: &Backend) -> pingora::Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let server = self.at(&backend.addr);
+        let Some(check) = server.as_ref().and_then(|server| server.check.as_ref()) else { return Ok(()) };
+        tokio::time::timeout(PATIENCE, check.check(backend))
+            .await
+            .unwrap_or_else(|_| Error::e_explain(ErrorType::ReadTimedout, "health check"))
+    }
+
+    async fn health_status_change(&self, backend: &Backend, is_healthy: bool) {
+        tracing::info!(server = %backend.addr, "is now {}", if is_healthy { "healthy" } else { "unhealthy" });
+    }
+
+    fn health_threshold(&self, _: bool) -> usize {
+        1
+    }
+}
+
+/// The retry rule, for both paths.
+pub(super) struct Attempts {
+    unreachable: Vec<ServerAddress>,
+    made: usize,
+    is_idempotent: bool,
+    has_timed_out: bool,
+}
+
+impl Attempts {
+    pub fn new(is_idempotent: bool) -> Self {
+        Self { unreachable: Vec::new(), made: 0, is_idempotent, has_timed_out: false }
+    }
+
+    #[inline]
+    pub fn next(&mut self, upstream: &Balancer, now: Nanos) -> Option<ServerAddress> {
+        self.made += 1;
+        if self.made > MOST_ATTEMPTS { None } else { upstream.pick(&self.unreachable, now) }
+    }
+
+    /// Nothing was sent, so any request may go on to the next server.
+    pub fn failed_to_connect(
+        &mut self,
+        upstream: &Balancer,
+        address: ServerAddress,
+        has_timed_out: bool,
+        cause: &dyn Display,
+        now: Nanos,
+    ) {
+        warn_rarely!(upstream = upstream.config.name, server = %address, "cannot connect: {cause}");
+        upstream.servers.at(&address).inspect(|server| server.shunned_until.store(now + SHUNNED_FOR, Relaxed));
+        self.unreachable.push(address);
+        self.has_timed_out = has_timed_out;
+    }
+
+    /// After the upstream has closed the connection without an answer.
+    pub fn may_resend(&self, was_reused: bool) -> bool {
+        self.is_idempotent && was_reused
+    }
+
+    /// Once there is no server left to try.
+    pub fn problem(&self) -> Problem {
+        if self.has_timed_out { Problem::LATE_ANSWER } else { Problem::NO_ANSWER }
+    }
+}

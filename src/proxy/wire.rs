@@ -1,0 +1,111 @@
+//! A connection, plain or TLS, with the bytes that have been read from it and not yet used.
+
+use super::buffer::Buffer;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpStream, UnixStream};
+
+const LEAST_READ: usize = 2048;
+/// Beyond this, a caller's next requests wait in the kernel.
+const MOST_READ_AHEAD: usize = 8 << 10;
+
+pub enum Socket {
+    Plain(TcpStream),
+    Tls(Box<tokio_rustls::server::TlsStream<TcpStream>>),
+    /// Lent to Pingora.
+    Away,
+}
+
+/// A Unix socket is held as a `TcpStream` too: both are read and written by the same calls.
+pub fn as_plain(stream: UnixStream) -> io::Result<TcpStream> {
+    TcpStream::from_std(std::os::fd::OwnedFd::from(stream.into_std()?).into())
+}
+
+pub struct Wire {
+    pub socket: Socket,
+    pub input: Buffer,
+}
+
+macro_rules! on_stream {
+    ($socket:expr, $method:ident($($argument:expr),*)) => {
+        match $socket {
+            Socket::Plain(stream) => Pin::new(stream).$method($($argument),*),
+            Socket::Tls(stream) => Pin::new(stream).$method($($argument),*),
+            Socket::Away => Poll::Ready(Err(io::ErrorKind::NotConnected.into())),
+        }
+    };
+}
+
+impl Wire {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, input: Buffer::default() }
+    }
+
+    /// Reads more into `input`. Zero is the end.
+    #[inline]
+    pub fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<usize>> {
+        // Most polls find nothing, and need no buffer to learn that.
+        if let Socket::Plain(stream) = &self.socket {
+            ready!(stream.poll_read_ready(cx))?;
+        }
+        let mut room = ReadBuf::new(self.input.room(LEAST_READ));
+        let read = on_stream!(&mut self.socket, poll_read(cx, &mut room));
+        let count = room.filled().len();
+        self.input.fill(count);
+        read.map_ok(|()| count)
+    }
+
+    /// Ready once the other side has closed. What it sends meanwhile stays in `input`.
+    #[inline]
+    pub fn poll_gone(&mut self, cx: &mut Context) -> Poll<()> {
+        while self.input.len() < MOST_READ_AHEAD {
+            if !matches!(ready!(self.poll_fill(cx)), Ok(1..)) {
+                return Poll::Ready(());
+            }
+        }
+        Poll::Pending
+    }
+
+    /// Writes once, and moves `bytes` past what was taken. Once it is empty, it flushes.
+    #[inline]
+    pub fn poll_send(&mut self, cx: &mut Context, bytes: &mut &[u8]) -> Poll<io::Result<()>> {
+        if !bytes.is_empty() {
+            match ready!(on_stream!(&mut self.socket, poll_write(cx, bytes)))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                count => *bytes = &bytes[count..],
+            }
+        }
+        match &mut self.socket {
+            Socket::Tls(stream) if bytes.is_empty() => Pin::new(stream).poll_flush(cx),
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if self.input.is_empty() {
+            return on_stream!(&mut self.socket, poll_read(cx, out));
+        }
+        let count = self.input.len().min(out.remaining());
+        out.put_slice(&self.input.data()[..count]);
+        self.input.consume(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        on_stream!(&mut self.socket, poll_write(cx, bytes))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        on_stream!(&mut self.socket, poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        on_stream!(&mut self.socket, poll_shutdown(cx))
+    }
+}

@@ -1,0 +1,264 @@
+//! One line of an access log: the common and combined formats of nginx and Apache, or the JSON of
+//! Caddy or tidegate.
+
+use crate::caller::{Address, Doubt, Identity, digest};
+use crate::clock::{Nanos, SECOND};
+use crate::config::Policy;
+use crate::message::split_target;
+use serde::Deserialize;
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Common,
+    Caddy,
+    Tidegate,
+}
+
+#[derive(Debug)]
+pub struct Line {
+    /// On the wall clock.
+    pub time: Nanos,
+    pub address: Address,
+    pub status: u16,
+    pub format: Format,
+    pub details: Option<Box<Details>>,
+    /// The method, the path and the host, end to end, and where the first two end.
+    text: String,
+    ends: [u32; 2],
+}
+
+#[derive(Debug)]
+pub struct Details {
+    pub headers: Vec<(String, String)>,
+    /// The answer's `cost_header`s.
+    pub costs: Vec<(String, String)>,
+    pub identity: Result<Arc<Identity>, Doubt>,
+    pub body: Option<Vec<u8>>,
+}
+
+impl Line {
+    /// The method, the path and the host.
+    pub fn request(&self) -> [&str; 3] {
+        let [method, path] = self.ends.map(|end| end as usize);
+        [&self.text[..method], &self.text[method..path], &self.text[path..]]
+    }
+
+    fn new(
+        format: Format,
+        time: Nanos,
+        address: Address,
+        [method, target, host]: [&str; 3],
+        status: u16,
+    ) -> Option<Self> {
+        let (host, target) = match target.strip_prefix("http://").or_else(|| target.strip_prefix("https://")) {
+            Some(url) => url.split_at(url.find('/')?),
+            None => (host, target),
+        };
+        let path = split_target(target).0;
+        let is_request = !method.is_empty()
+            && method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
+            && (path.starts_with('/') || path == "*");
+        let ends = [method.len() as u32, (method.len() + path.len()) as u32];
+        is_request.then(|| Self {
+            time,
+            address,
+            status,
+            format,
+            details: None,
+            text: [method, path, host].concat(),
+            ends,
+        })
+    }
+
+    fn with_headers(self, headers: Vec<(String, String)>) -> Self {
+        let details = (!headers.is_empty())
+            .then(|| Box::new(Details { headers, costs: Vec::new(), identity: Err(Doubt::Missing), body: None }));
+        Self { details, ..self }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Parser {
+    /// The request headers that can matter to the policy, in lower case.
+    wanted: Vec<String>,
+    /// The latest time in the common format, as text and as a time: most lines repeat it.
+    latest: (String, Nanos),
+}
+
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// The members of both JSON formats.
+#[derive(Deserialize)]
+struct Json<'a> {
+    #[serde(default)]
+    status: u16,
+    #[serde(borrow)]
+    time: Option<Text<'a>>,
+    address: Option<Text<'a>>,
+    method: Option<Text<'a>>,
+    host: Option<Text<'a>>,
+    path: Option<Text<'a>>,
+    preflight: Option<String>,
+    key: Option<Box<str>>,
+    account: Option<Box<str>>,
+    app: Option<Box<str>>,
+    plan: Option<Box<str>>,
+    calls: Option<Vec<Call>>,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    #[serde(default)]
+    costs: BTreeMap<String, String>,
+    ts: Option<serde_json::Value>,
+    request: Option<CaddyRequest<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Call {
+    method: String,
+    tool: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct CaddyRequest<'a> {
+    #[serde(borrow, alias = "remote_addr")]
+    remote_ip: Text<'a>,
+    client_ip: Option<Text<'a>>,
+    method: Text<'a>,
+    host: Text<'a>,
+    uri: Text<'a>,
+    headers: Option<&'a serde_json::value::RawValue>,
+}
+
+fn address(text: &str) -> Option<Address> {
+    let ip = text.parse::<IpAddr>().ok().or_else(|| text.parse().ok().as_ref().map(SocketAddr::ip));
+    ip.map(Address::from).or_else(|| matches!(text, "unix" | "unix:").then_some(Address::UNIX))
+}
+
+fn wall(time: jiff::Timestamp) -> Option<Nanos> {
+    time.as_nanosecond().try_into().ok()
+}
+
+/// The text up to an ASCII byte, and the text after it.
+fn cut(text: &str, byte: u8) -> Option<(&str, &str)> {
+    memchr::memchr(byte, text.as_bytes()).map(|at| (&text[..at], &text[at + 1..]))
+}
+
+/// The next quoted field, and the rest. Apache writes a quote within one as `\"`.
+fn quoted(text: &str) -> Option<(&str, &str)> {
+    let (_, text) = cut(text, b'"')?;
+    let is_escaped = |at: usize| text.as_bytes()[..at].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
+    memchr::memchr_iter(b'"', text.as_bytes()).find(|&at| !is_escaped(at)).map(|at| (&text[..at], &text[at + 1..]))
+}
+
+impl Parser {
+    pub fn new(policy: &Policy) -> Self {
+        let proxies = &policy.server.proxies;
+        let address_header = Some(&proxies.address_header).filter(|_| !proxies.trusted.is_empty());
+        Self {
+            wanted: policy.logged_headers.iter().chain(address_header).cloned().collect(),
+            latest: Default::default(),
+        }
+    }
+
+    pub fn parse(&mut self, line: &str) -> Option<Line> {
+        if line.starts_with('{') {
+            let json: Json = serde_json::from_str(line).ok()?;
+            if json.request.is_some() { self.caddy(json) } else { tidegate(json) }
+        } else {
+            self.common(line)
+        }
+    }
+
+    /// `[HOST:PORT] ADDRESS IDENT USER [TIME] "REQUEST" STATUS BYTES ["REFERER" "AGENT" ["FORWARDED-FOR"]]`
+    fn common(&mut self, line: &str) -> Option<Line> {
+        let (first, rest) = cut(line, b' ')?;
+        let (peer, host) = match first.parse::<IpAddr>() {
+            Ok(ip) => (ip.into(), ""),
+            Err(_) => address(cut(rest, b' ')?.0).map(|peer| (peer, first)).or_else(|| Some((address(first)?, "")))?,
+        };
+        let (time, rest) = cut(cut(rest, b'[')?.1, b']')?;
+        if self.latest.0 != time || time.is_empty() {
+            let parsed = jiff::Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", time).or_else(|_| time.parse());
+            self.latest = (time.into(), wall(parsed.ok()?)?);
+        }
+        let (request, rest) = quoted(rest)?;
+        let (method, target) = cut(request, b' ')?;
+        let status = rest.trim_ascii_start().get(..3)?.parse().ok()?;
+        let line = Line::new(
+            Format::Common,
+            self.latest.1,
+            peer,
+            [method, cut(target, b' ').map_or(target, |(target, _)| target), host],
+            status,
+        )?;
+        if self.wanted.is_empty() {
+            return Some(line);
+        }
+        let fields = std::iter::successors(quoted(rest), |(_, rest)| quoted(rest)).map(|(field, _)| field);
+        let headers = ["referer", "user-agent", "x-forwarded-for"]
+            .into_iter()
+            .zip(fields)
+            .filter(|(name, value)| *value != "-" && self.wants(name));
+        Some(line.with_headers(headers.map(|(name, value)| (name.into(), value.into())).collect()))
+    }
+
+    fn caddy(&self, json: Json) -> Option<Line> {
+        let time = match json.ts? {
+            serde_json::Value::String(text) => wall(text.parse().ok()?)?,
+            seconds => (seconds.as_f64().filter(|seconds| (0.0..1e10).contains(seconds))? * SECOND as f64) as Nanos,
+        };
+        let request = json.request?;
+        let peer = address(&request.client_ip.unwrap_or(request.remote_ip).0)?;
+        let line =
+            Line::new(Format::Caddy, time, peer, [&request.method.0, &request.uri.0, &request.host.0], json.status)?;
+        let Some(headers) = request.headers.filter(|_| !self.wanted.is_empty()) else { return Some(line) };
+        let headers: BTreeMap<String, Vec<String>> = serde_json::from_str(headers.get()).ok()?;
+        Some(
+            line.with_headers(
+                headers
+                    .into_iter()
+                    .filter(|(name, _)| self.wants(name))
+                    .map(|(name, values)| (name, values.join(", ")))
+                    .collect(),
+            ),
+        )
+    }
+
+    fn wants(&self, header: &str) -> bool {
+        self.wanted.iter().any(|wanted| wanted.eq_ignore_ascii_case(header))
+    }
+}
+
+fn tidegate(json: Json) -> Option<Line> {
+    let (time, peer) = (wall(json.time?.0.parse().ok()?)?, address(&json.address?.0)?);
+    let line = Line::new(Format::Tidegate, time, peer, [&json.method?.0, &json.path?.0, &json.host?.0], json.status)?;
+    let mut headers: Vec<_> = json.headers.into_iter().collect();
+    if let Some(method) = json.preflight {
+        headers.extend([("origin".into(), "null".into()), ("access-control-request-method".into(), method)]);
+    }
+    let identity = match (json.key, json.account) {
+        (None, None) => Err(Doubt::Missing),
+        // The log has a key's name and not its hash, and the two tell keys apart alike.
+        (name, account) => Ok(Arc::new(Identity {
+            key: name.as_ref().map(|name| digest(format!("{account:?} {name}").as_bytes())),
+            name: name.unwrap_or_default(),
+            account,
+            app: json.app.unwrap_or_default(),
+            plan: json.plan,
+        })),
+    };
+    let message = |call: Call| serde_json::json!({ "method": call.method, "params": { "name": call.tool } });
+    let body =
+        json.calls.map(|calls| calls.into_iter().map(message).collect::<serde_json::Value>().to_string().into_bytes());
+    let has_details = !headers.is_empty() || !json.costs.is_empty() || identity.is_ok() || body.is_some();
+    Some(Line {
+        details: has_details
+            .then(|| Box::new(Details { headers, costs: json.costs.into_iter().collect(), identity, body })),
+        ..line
+    })
+}

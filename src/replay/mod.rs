@@ -1,0 +1,92 @@
+//! Runs access logs through the real gate, on the logs' own clock.
+
+mod line;
+mod reader;
+mod report;
+
+pub use line::Parser;
+pub use reader::Input;
+pub use report::{LimitReport, Report};
+
+use crate::clock::{Clock, Nanos, VirtualClock};
+use crate::config::Policy;
+use crate::gate::{Gate, Ticket};
+use crate::message::{Header, Headers, Request};
+use crate::observe::Outcome;
+use anyhow::Result;
+use futures_util::FutureExt;
+use line::{Format, Line};
+use reader::Merged;
+use report::Tallies;
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// What stands for an MCP body in a log that has none.
+const ONE_CALL: &[u8] = br#"{"method":"tools/call"}"#;
+/// The virtual clock holds this much. A line from further on is taken to be at its end.
+const LONGEST_LOG: Nanos = 30 * crate::counter::LONGEST_PERIOD;
+
+/// `progress` hears now and then how many lines have been replayed.
+pub fn replay(policy: Policy, inputs: Vec<Input>, mut progress: impl FnMut(u64)) -> Result<Report> {
+    let mut lines = Merged::start(inputs, &policy);
+    let gate = Arc::new(Gate::offline(policy)?);
+    let (clock, mut tallies, mut start) = (VirtualClock::default(), Tallies::new(&gate.policy), None);
+    let mut latest = 0;
+    while let Some(line) = lines.next()? {
+        let start = *start.get_or_insert_with(|| {
+            clock.jump_to(line.time);
+            line.time
+        });
+        tallies.late += u64::from(line.time < latest);
+        latest = latest.max(line.time);
+        clock.set((latest - start).min(LONGEST_LOG));
+        replay_line(&gate, line, &clock, &mut tallies);
+        if tallies.requests % (1 << 16) == 0 {
+            progress(tallies.requests);
+        }
+    }
+    let unreadable = lines.unreadable();
+    match (start, &unreadable.first) {
+        (Some(start), _) => Ok(tallies.report(&gate.policy, start..latest, unreadable)),
+        (None, Some(first)) => {
+            anyhow::bail!("no line is in a format of nginx, Apache, Caddy or tidegate; the first is {first}")
+        }
+        (None, None) => anyhow::bail!("the log is empty"),
+    }
+}
+
+fn replay_line(gate: &Arc<Gate>, line: &Line, clock: &VirtualClock, tallies: &mut Tallies) {
+    fn lines(pairs: &[(String, String)]) -> SmallVec<[Header<'_>; 4]> {
+        pairs.iter().map(|(name, value)| Header { name, value: value.as_bytes() }).collect()
+    }
+    let (details, [method, target, host]) = (line.details.as_deref(), line.request());
+    let header_lines = lines(details.map_or(&[], |details| &details.headers));
+    let body = match details.and_then(|details| details.body.as_deref()) {
+        None if line.format != Format::Tidegate && method == "POST" => ONE_CALL,
+        body => body.unwrap_or_default(),
+    };
+    let request = Request {
+        method,
+        target,
+        host: host.as_bytes(),
+        headers: Headers::new(&header_lines),
+        peer: line.address,
+        tls: false,
+        has_body: !body.is_empty(),
+    };
+    let mut ticket = Ticket::plan(gate.clone(), &request, clock.now(), clock);
+    if let Some(details) = details.filter(|_| line.format == Format::Tidegate) {
+        ticket.assume(details.identity.clone());
+    }
+    let passage = async {
+        ticket.screen(&request, clock).await?;
+        ticket.admit(&request, body, clock).await
+    };
+    // In memory and on a virtual clock, the gate never waits.
+    let has_passed = passage.now_or_never().is_some_and(|passage| passage.is_ok());
+    tallies.add(&ticket, &request, line, ticket.outcome() == Some(Outcome::Refused), clock.now());
+    if has_passed && line.status != 0 {
+        let costs = lines(details.map_or(&[], |details| &details.costs));
+        ticket.settle_by(line.status, Some(&Headers::new(&costs)), clock);
+    }
+}

@@ -1,0 +1,170 @@
+//! Reads logs on threads of their own, and hands out their lines in order of time.
+//!
+//! A server writes a line when its request ends, so lines are a little out of order, and rotated
+//! files come in any order. Each log is held back by a short while and sorted; the logs are merged.
+
+use super::line::{Line, Parser};
+use crate::clock::{MINUTE, Nanos};
+use crate::config::Policy;
+use anyhow::{Context, Result};
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+const BATCH: usize = 2048;
+const HELD_BACK: Nanos = MINUTE;
+const MOST_HELD_BACK: usize = 50_000;
+const LONGEST_LINE: u64 = 1 << 20;
+const LONGEST_SHOWN: usize = 200;
+
+pub struct Input {
+    pub name: String,
+    pub bytes: Box<dyn Read + Send>,
+}
+
+#[derive(Default)]
+pub struct Unreadable {
+    pub count: u64,
+    /// With its file and line.
+    pub first: Option<String>,
+}
+
+#[derive(Default)]
+struct Batch {
+    lines: Vec<Line>,
+    unreadable: Unreadable,
+}
+
+struct Log {
+    name: String,
+    /// `None` after the last batch.
+    batches: Option<Receiver<io::Result<Batch>>>,
+    /// Sorted. Those before `next` have been handed out.
+    lines: Vec<Line>,
+    next: usize,
+    /// The time that the log has surely reached: the middle of a batch, so one wild line cannot move it.
+    reached: Nanos,
+    unreadable: Unreadable,
+}
+
+pub struct Merged {
+    logs: Vec<Log>,
+    /// The log that gave the last line, and the time up to which it stays the earliest.
+    lead: Option<(usize, Nanos)>,
+}
+
+impl Merged {
+    pub fn start(inputs: Vec<Input>, policy: &Policy) -> Self {
+        let start = |input: Input| {
+            let (parser, name, (sender, batches)) = (Parser::new(policy), input.name.clone(), sync_channel(2));
+            std::thread::spawn(move || read(input, parser, &sender).or_else(|error| sender.send(Err(error))).is_ok());
+            Log {
+                name,
+                batches: Some(batches),
+                lines: Vec::new(),
+                next: 0,
+                reached: 0,
+                unreadable: Unreadable::default(),
+            }
+        };
+        Self { logs: inputs.into_iter().map(start).collect(), lead: None }
+    }
+
+    pub fn next(&mut self) -> Result<Option<&Line>> {
+        let still_leads = match self.lead {
+            Some((place, until)) => self.logs[place].peek()?.is_some_and(|time| time <= until),
+            None => false,
+        };
+        if !still_leads {
+            let mut heads = Vec::new();
+            for (place, log) in self.logs.iter_mut().enumerate() {
+                heads.extend(log.peek()?.map(|time| (time, place)));
+            }
+            heads.sort_unstable();
+            self.lead = heads.first().map(|&(_, place)| (place, heads.get(1).map_or(Nanos::MAX, |&(time, _)| time)));
+        }
+        Ok(self.lead.map(|(place, _)| {
+            let log = &mut self.logs[place];
+            log.next += 1;
+            &log.lines[log.next - 1]
+        }))
+    }
+
+    pub fn unreadable(self) -> Unreadable {
+        self.logs.into_iter().map(|log| log.unreadable).fold(Unreadable::default(), Unreadable::and)
+    }
+}
+
+impl Unreadable {
+    fn and(self, later: Self) -> Self {
+        Self { count: self.count + later.count, first: self.first.or(later.first) }
+    }
+}
+
+impl Log {
+    /// The time of its next line, once no earlier one is likely to follow.
+    #[inline]
+    fn peek(&mut self) -> Result<Option<Nanos>> {
+        loop {
+            let first = self.lines.get(self.next).map(|line| line.time);
+            let is_settled = first.is_some_and(|time| time.saturating_add(HELD_BACK) <= self.reached)
+                || self.lines.len() - self.next > MOST_HELD_BACK;
+            if is_settled || self.batches.is_none() {
+                return Ok(first);
+            }
+            self.receive()?;
+        }
+    }
+
+    fn receive(&mut self) -> Result<()> {
+        let Some(batch) = self.batches.as_ref().and_then(|batches| batches.recv().ok()) else {
+            self.batches = None;
+            return Ok(());
+        };
+        let Batch { lines, unreadable } = batch.with_context(|| format!("cannot read {}", self.name))?;
+        self.unreadable = std::mem::take(&mut self.unreadable).and(unreadable);
+        let Some(first) = lines.first().map(|line| line.time) else { return Ok(()) };
+        if self.next * 2 > self.lines.len() {
+            self.lines.drain(..std::mem::take(&mut self.next));
+        }
+        let overlap = self.next + self.lines[self.next..].partition_point(|line| line.time <= first);
+        self.reached = lines[lines.len() / 2].time;
+        self.lines.extend(lines);
+        self.lines[overlap..].sort_by_key(|line| line.time);
+        Ok(())
+    }
+}
+
+fn read(input: Input, mut parser: Parser, batches: &SyncSender<io::Result<Batch>>) -> io::Result<()> {
+    let mut bytes: Box<dyn BufRead> = Box::new(BufReader::with_capacity(1 << 16, input.bytes));
+    if bytes.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
+        bytes = Box::new(BufReader::with_capacity(1 << 16, flate2::bufread::MultiGzDecoder::new(bytes)));
+    }
+    let (mut batch, mut line) = (Batch::default(), Vec::new());
+    for number in 1u64.. {
+        line.clear();
+        let length = bytes.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)?;
+        if length as u64 == LONGEST_LINE && !line.ends_with(b"\n") {
+            bytes.skip_until(b'\n')?;
+        }
+        let text = String::from_utf8_lossy(&line);
+        let text = text.trim_start_matches('\u{feff}').trim_ascii();
+        match parser.parse(text) {
+            Some(line) => batch.lines.push(line),
+            None if text.is_empty() => {}
+            None => {
+                batch.unreadable.count += 1;
+                batch.unreadable.first.get_or_insert_with(|| {
+                    format!("{}:{number}: {:?}", input.name, &text[..text.floor_char_boundary(LONGEST_SHOWN)])
+                });
+            }
+        }
+        if length == 0 || batch.lines.len() == BATCH {
+            batch.lines.sort_by_key(|line| line.time);
+            let next = Batch { lines: Vec::with_capacity(BATCH), ..Batch::default() };
+            if batches.send(Ok(std::mem::replace(&mut batch, next))).is_err() || length == 0 {
+                break;
+            }
+        }
+    }
+    Ok(())
+}

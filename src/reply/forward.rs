@@ -1,0 +1,71 @@
+//! The edits to a request, on its way to the upstream.
+
+use super::{Edits, RequestId};
+use crate::caller::{Caller, Proxies};
+use crate::message::{Field, Headers, Put, Request, is_alike};
+
+pub struct Forwarding<'a> {
+    pub caller: &'a Caller,
+    pub proxies: &'a Proxies,
+    pub request_id: Option<(&'a str, &'a RequestId)>,
+}
+
+impl Forwarding<'_> {
+    /// The protocol sets `Host` and the request's framing.
+    pub fn edit_request(&self, request: &Request, edits: &mut impl Edits) {
+        let (headers, is_trusted) = (&request.headers, self.caller.via_trusted);
+        let nominates = nominates(headers);
+        for (field, line) in headers.iter() {
+            let name = line.name.as_bytes();
+            let stays = match field {
+                Field::Host | Field::ContentLength | Field::TransferEncoding | Field::Expect => false,
+                Field::Connection | Field::Upgrade | Field::Te | Field::HopByHop => false,
+                Field::ForwardedFor | Field::ForwardedProto => false,
+                Field::Other | Field::Forwarding
+                    if self.request_id.is_some_and(|(id_header, _)| is_alike(name, id_header)) =>
+                {
+                    false
+                }
+                Field::Forwarding => is_trusted && !name.contains(&b'_'),
+                // A trusted proxy overwrites the header itself, but passes on its look-alikes.
+                Field::Other if let Some(reserved) = self.reserved_like(name) => {
+                    is_trusted && reserved.eq_ignore_ascii_case(line.name)
+                }
+                _ => !(nominates && is_nominated(headers, line.name)),
+            };
+            if stays { edits.keep(line) } else { edits.remove(line) }
+        }
+        let out = edits.added();
+        if self.caller.address.ip().is_some() {
+            self.caller.address.write(out.put("X-Forwarded-For: "));
+            out.put("\r\n");
+        }
+        let stated = headers.items(Field::ForwardedProto).last().filter(|_| is_trusted);
+        match stated.map_or(request.tls, |proto| proto.eq_ignore_ascii_case(b"https")) {
+            true => out.put("X-Forwarded-Proto: https\r\n"),
+            false => out.put("X-Forwarded-Proto: http\r\n"),
+        };
+        if let Some((name, id)) = self.request_id {
+            out.put_line(name, id.as_bytes());
+        }
+    }
+
+    /// The header that only a trusted proxy may write, if an upstream could take `name` for one.
+    #[inline]
+    fn reserved_like(&self, name: &[u8]) -> Option<&String> {
+        self.proxies.headers.iter().chain([&self.proxies.address_header]).find(|reserved| is_alike(name, reserved))
+    }
+}
+
+/// Whether `Connection` may name other headers as being for this hop only.
+#[inline]
+pub(super) fn nominates(headers: &Headers) -> bool {
+    headers
+        .all(Field::Connection)
+        .any(|value| !value.eq_ignore_ascii_case(b"keep-alive") && !value.eq_ignore_ascii_case(b"close"))
+}
+
+pub(super) fn is_nominated(headers: &Headers, name: &str) -> bool {
+    // A longer list is not an honest one, and each line would be checked against all of it.
+    headers.items(Field::Connection).take(16).any(|item| item.eq_ignore_ascii_case(name.as_bytes()))
+}

@@ -1,0 +1,248 @@
+//! What a caller is told of where it stands, and the replies that carry it.
+
+use super::problem::{self, Problem};
+use super::template::{Facts, Template};
+use super::{Reply, RequestId};
+use crate::message::Put;
+use smallvec::SmallVec;
+use std::cmp::Reverse;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dialects {
+    /// `RateLimit-Limit`, `-Remaining` and `-Reset`.
+    pub plain: bool,
+    /// The same with `X-`.
+    pub x: bool,
+    /// Whether `X-RateLimit-Reset` is a Unix time.
+    pub epoch: bool,
+    /// `RateLimit` and `RateLimit-Policy`, as in drafts 08 to 11.
+    pub ietf: bool,
+}
+
+/// How a route speaks to its callers.
+#[derive(Debug)]
+pub struct Style {
+    pub dialects: Dialects,
+    pub request_id_header: Option<String>,
+    pub cors_origins: Vec<String>,
+    /// The headers that a script may read.
+    pub(super) exposed: String,
+}
+
+impl Style {
+    pub fn new(dialects: Dialects, request_id_header: Option<String>, cors_origins: Vec<String>) -> Self {
+        let exposed = [
+            Some("Retry-After"),
+            dialects.plain.then_some("RateLimit-Limit, RateLimit-Remaining, RateLimit-Reset"),
+            dialects.x.then_some("X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset"),
+            dialects.ietf.then_some("RateLimit, RateLimit-Policy"),
+            request_id_header.as_deref(),
+        ];
+        let exposed = exposed.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        Self { dialects, request_id_header, cors_origins, exposed }
+    }
+}
+
+/// A table under `[replies]`.
+#[derive(Debug)]
+pub struct Custom {
+    pub status: Option<u16>,
+    /// The least `Retry-After`; `None` sends no such header.
+    pub least_wait: Option<u64>,
+    /// The content type and the body; `None` is the default body.
+    pub body: Option<(String, Template)>,
+}
+
+/// One limit, as the headers show it. Times are in seconds.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Shown<'a> {
+    pub name: &'a str,
+    pub count: u64,
+    /// Zero for a concurrent limit.
+    pub window: u64,
+    /// The count, or a smooth limit's burst.
+    pub limit: u64,
+    pub remaining: u64,
+    pub reset: u64,
+}
+
+impl Shown<'_> {
+    /// The least remaining is the strictest, and then the latest reset.
+    pub fn strictness(&self) -> impl Ord + use<> {
+        (Reverse(self.remaining), self.reset)
+    }
+}
+
+/// All that one response says.
+#[derive(Debug)]
+pub struct Notice<'a> {
+    pub style: &'a Style,
+    pub limits: SmallVec<[Shown<'a>; 2]>,
+    /// The limit that a trio of headers shows.
+    pub lead: Option<Shown<'a>>,
+    pub request_id: &'a RequestId,
+    /// The caller's origin, if it is among `cors_origins`.
+    pub origin: Option<&'a str>,
+    /// The Unix time, rounded up.
+    pub wall: u64,
+    pub is_grpc: bool,
+}
+
+impl Notice<'_> {
+    pub fn facts<'f>(&'f self, retry_after: u64, path: &'f str) -> Facts<'f> {
+        let Shown { name, window, limit, remaining, reset, .. } = self.lead.unwrap_or_default();
+        Facts { retry_after, limit, remaining, reset, window, policy: name, request_id: self.request_id.as_str(), path }
+    }
+
+    /// A refusal by a limit. `wait` is the true wait.
+    pub fn refusal(&self, custom: Option<&Custom>, wait: u64, path: &str) -> Reply {
+        let status = custom.and_then(|custom| custom.status).unwrap_or(429);
+        let retry_after = custom.map_or(Some(0), |custom| custom.least_wait).map(|least| least.max(wait));
+        let facts = self.facts(retry_after.unwrap_or(wait), path);
+        match custom.and_then(|custom| custom.body.as_ref()) {
+            _ if self.is_grpc => self.grpc(429, "Too many requests.", retry_after),
+            Some((content_type, template)) => self.reply(status, content_type, retry_after, template.render(&facts)),
+            None => {
+                let body = problem::refusal(status, self.lead.unwrap_or_default().count, &facts);
+                self.reply(status, problem::MEDIA_TYPE, retry_after, body)
+            }
+        }
+    }
+
+    /// The upstream gave no answer.
+    pub fn unavailable(&self, custom: Option<&Custom>, problem: Problem, path: &str) -> Reply {
+        let Some(custom) = custom else { return self.problem(&problem, None) };
+        let status = custom.status.unwrap_or(503);
+        let retry_after = custom.least_wait.filter(|&least| least > 0);
+        match custom.body.as_ref().filter(|_| !self.is_grpc) {
+            Some((content_type, template)) => self.reply(
+                status,
+                content_type,
+                retry_after,
+                template.render(&self.facts(retry_after.unwrap_or(0), path)),
+            ),
+            None => self.problem(&Problem { status, ..problem }, retry_after),
+        }
+    }
+
+    pub fn problem(&self, problem: &Problem, retry_after: Option<u64>) -> Reply {
+        if self.is_grpc {
+            return self.grpc(problem.status, &problem.detail, retry_after);
+        }
+        let mut reply =
+            self.reply(problem.status, problem::MEDIA_TYPE, retry_after, problem.render(self.request_id.as_str()));
+        if *problem == Problem::BAD_TOKEN {
+            reply.headers.put("WWW-Authenticate: Bearer error=\"invalid_token\"\r\nAccess-Control-Expose-Headers: WWW-Authenticate\r\n");
+        }
+        reply
+    }
+
+    /// 308 keeps the method and the body.
+    pub fn redirect(&self, host: &[u8], port: u16, target: &str) -> Reply {
+        let mut reply = self.reply(308, "text/plain", None, Vec::new());
+        reply.headers.put("Location: https://").put(host);
+        if port != 443 {
+            reply.headers.put(":").put_number(port.into());
+        }
+        let target = if target.starts_with('/') { target } else { "/" };
+        reply
+            .headers
+            .put(percent_encoding::utf8_percent_encode(target, percent_encoding::CONTROLS).to_string())
+            .put("\r\n");
+        reply
+    }
+
+    /// gRPC's clients read the outcome from a 200 that ends with its head.
+    fn grpc(&self, status: u16, message: &str, retry_after: Option<u64>) -> Reply {
+        let code = match status {
+            401 => "16",      // UNAUTHENTICATED
+            403 => "7",       // PERMISSION_DENIED
+            404 => "12",      // UNIMPLEMENTED
+            413 | 429 => "8", // RESOURCE_EXHAUSTED
+            500.. => "14",    // UNAVAILABLE
+            _ => "13",        // INTERNAL
+        };
+        let mut reply = self.reply(200, "application/grpc", retry_after, Vec::new());
+        reply.headers.put_line("grpc-status", code).put_line("grpc-message", message);
+        if let Some(seconds) = retry_after {
+            reply.headers.put("grpc-retry-pushback-ms: ").put_number(seconds.saturating_mul(1000)).put("\r\n");
+        }
+        reply
+    }
+
+    pub fn reply(&self, status: u16, content_type: &str, retry_after: Option<u64>, body: Vec<u8>) -> Reply {
+        let mut headers = Vec::with_capacity(640);
+        headers.put("Content-Type: ").put(content_type).put("\r\nCache-Control: no-store\r\n");
+        if let Some(seconds) = retry_after {
+            headers.put("Retry-After: ").put_number(seconds).put("\r\n");
+        }
+        if let Some(lead) = &self.lead {
+            self.put_trios(&mut headers, lead, self.style.dialects);
+            self.put_ietf(&mut headers, &[], &[]);
+        }
+        self.put_request_id(&mut headers);
+        match self.origin {
+            Some(origin) => headers
+                .put_line("Access-Control-Allow-Origin", origin)
+                .put("Access-Control-Allow-Credentials: true\r\nVary: Origin\r\n"),
+            None if self.style.cors_origins.is_empty() => headers.put("Access-Control-Allow-Origin: *\r\n"),
+            None => headers.put("Vary: Origin\r\n"),
+        };
+        headers.put("Access-Control-Expose-Headers: ").put(&self.style.exposed).put("\r\n");
+        Reply { status, headers, body }
+    }
+
+    pub(super) fn put_request_id(&self, out: &mut Vec<u8>) {
+        if let Some(name) = &self.style.request_id_header {
+            out.put_line(name, self.request_id.as_bytes());
+        }
+    }
+
+    #[inline]
+    pub(super) fn put_trios(&self, out: &mut Vec<u8>, shown: &Shown, dialects: Dialects) {
+        if dialects.plain {
+            out.put("RateLimit-Limit: ").put_number(shown.limit);
+            out.put("\r\nRateLimit-Remaining: ").put_number(shown.remaining);
+            out.put("\r\nRateLimit-Reset: ").put_number(shown.reset).put("\r\n");
+        }
+        if dialects.x {
+            let reset = shown.reset + if dialects.epoch { self.wall } else { 0 };
+            out.put("X-RateLimit-Limit: ").put_number(shown.limit);
+            out.put("\r\nX-RateLimit-Remaining: ").put_number(shown.remaining);
+            out.put("\r\nX-RateLimit-Reset: ").put_number(reset).put("\r\n");
+        }
+    }
+
+    /// One item for each limit, after the upstream's own items.
+    pub(super) fn put_ietf(&self, out: &mut Vec<u8>, their_policies: &[u8], their_standings: &[u8]) {
+        if !self.style.dialects.ietf {
+            return;
+        }
+        let open = |out: &mut Vec<u8>, is_first: bool, name: &str| {
+            let is_taken = |items: &[u8]| items.split(|&byte| byte == b'"').any(|theirs| theirs == name.as_bytes());
+            let is_taken = !(their_policies.is_empty() && their_standings.is_empty())
+                && (is_taken(their_policies) || is_taken(their_standings));
+            if !is_first {
+                out.put(", ");
+            }
+            out.put("\"").put(name);
+            if is_taken {
+                out.put("-proxy");
+            }
+        };
+        out.put("RateLimit-Policy: ").put(their_policies);
+        for (place, shown) in self.limits.iter().enumerate() {
+            open(out, place == 0 && their_policies.is_empty(), shown.name);
+            match shown.window {
+                0 => out.put("\";q=").put_number(shown.count).put(";qu=\"concurrent-requests\""),
+                window => out.put("\";q=").put_number(shown.count).put(";w=").put_number(window),
+            };
+        }
+        out.put("\r\nRateLimit: ").put(their_standings);
+        for (place, shown) in self.limits.iter().enumerate() {
+            open(out, place == 0 && their_standings.is_empty(), shown.name);
+            out.put("\";r=").put_number(shown.remaining).put(";t=").put_number(shown.reset);
+        }
+        out.put("\r\n");
+    }
+}

@@ -1,0 +1,114 @@
+//! The default bodies, in `application/problem+json` (RFC 9457).
+
+use super::put_json_text;
+use super::template::Facts;
+use crate::mcp::Opaque;
+use crate::message::Put;
+use std::borrow::Cow;
+
+pub(super) const MEDIA_TYPE: &str = "application/problem+json";
+
+/// A reason for tidegate to answer by itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub status: u16,
+    pub code: &'static str,
+    pub detail: Cow<'static, str>,
+}
+
+impl Problem {
+    pub const DENIED: Self = Self::new(403, "denied", "Requests from this address are not accepted.");
+    pub const NO_ROUTE: Self = Self::new(404, "noRoute", "No route matches this request.");
+    pub const CONNECT: Self = Self::new(405, "methodNotAllowed", "CONNECT is not supported.");
+    pub const SLOW_HEAD: Self = Self::new(408, "requestTimeout", "The request's head did not arrive in time.");
+    pub const SLOW_BODY: Self = Self::new(408, "requestTimeout", "The request's body paused for too long.");
+    pub const EXPECTATION: Self = Self::new(417, "expectationFailed", "Only Expect: 100-continue is supported.");
+    pub const LARGE_HEAD: Self =
+        Self::new(431, "headTooLarge", "The request's head is too large, or has too many lines.");
+    pub const AMBIGUOUS_PATH: Self =
+        Self::malformed("The path mixes too many spellings that servers read differently.");
+    pub const SEVERAL_TOOLS: Self = Self::malformed("A tool call names more than one tool.");
+    pub const BAD_TOKEN: Self = Self::new(401, "invalidToken", "The token has expired or is not valid.");
+    pub const NO_ANSWER: Self = Self::new(502, "upstreamUnavailable", "The upstream gave no usable answer.");
+    pub const LATE_ANSWER: Self = Self::new(504, "upstreamTimeout", "The upstream did not answer in time.");
+    pub const NO_ROOM: Self = Self::new(503, "tooManyBodies", "Too many large MCP bodies are arriving at once.");
+    pub const NO_STORE: Self = Self::new(503, "storeUnavailable", "The request cannot be counted just now.");
+
+    const fn new(status: u16, code: &'static str, detail: &'static str) -> Self {
+        Self { status, code, detail: Cow::Borrowed(detail) }
+    }
+
+    pub const fn malformed(detail: &'static str) -> Self {
+        Self::new(400, "malformedRequest", detail)
+    }
+
+    pub fn large_body(most: usize) -> Self {
+        Self { status: 413, code: "bodyTooLarge", detail: format!("An MCP body may have at most {most} bytes.").into() }
+    }
+
+    pub fn never_fits(cost: u64, facts: &Facts) -> Self {
+        let (policy, limit) = (facts.policy, facts.limit);
+        let detail =
+            format!("This request costs {cost}, and the limit '{policy}' never allows more than {limit} at once.");
+        Self { status: 429, code: "costExceedsLimit", detail: detail.into() }
+    }
+
+    pub(super) fn render(&self, request_id: &str) -> Vec<u8> {
+        let mut out = open(self.status, self.code);
+        put_json_text(&mut out, &self.detail);
+        out.put("\"");
+        close(out, request_id)
+    }
+}
+
+impl From<Opaque> for Problem {
+    fn from(cause: Opaque) -> Self {
+        let status = match cause {
+            Opaque::Encoded | Opaque::Charset => 415,
+            Opaque::LargeBatch => 413,
+            Opaque::Upgrade | Opaque::NotJson(_) => 400,
+        };
+        Self { status, code: "bodyNotInspectable", detail: cause.to_string().into() }
+    }
+}
+
+/// `count` is the rate's, which for a smooth limit is not its burst.
+pub(super) fn refusal(status: u16, count: u64, facts: &Facts) -> Vec<u8> {
+    let mut out = open(status, "rateLimited");
+    out.put("The limit is ").put_number(count);
+    match facts.window {
+        0 => out.put(" at once"),
+        1 => out.put(" a second"),
+        window => out.put(" in ").put_number(window).put(" seconds"),
+    };
+    if facts.retry_after > 0 {
+        out.put(". Try again in ").put_number(facts.retry_after).put(if facts.retry_after == 1 {
+            " second"
+        } else {
+            " seconds"
+        });
+    }
+    out.put(".\",\"violated-policies\":[\"").put(facts.policy).put("\"]");
+    close(out, facts.request_id)
+}
+
+/// Up to the start of the detail's text.
+#[inline]
+fn open(status: u16, code: &str) -> Vec<u8> {
+    let title =
+        http::StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or_default();
+    let mut out = Vec::with_capacity(256);
+    out.put("{\"title\":\"").put(title).put("\",\"status\":").put_number(status.into());
+    out.put(",\"code\":\"").put(code).put("\",\"detail\":\"");
+    out
+}
+
+#[inline]
+fn close(mut out: Vec<u8>, request_id: &str) -> Vec<u8> {
+    if !request_id.is_empty() {
+        put_json_text(out.put(",\"request_id\":\""), request_id);
+        out.put("\"");
+    }
+    out.put("}\n");
+    out
+}

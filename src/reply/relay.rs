@@ -1,0 +1,109 @@
+//! The edits to the upstream's answer, on its way to the caller.
+
+use super::Edits;
+use super::forward::{is_nominated, nominates};
+use super::notice::{Custom, Dialects, Notice, Shown};
+
+use crate::message::{Field, Headers, Put, number, parameter};
+
+/// A reset above this is a Unix time, and above a thousand times this, one in milliseconds.
+const EPOCH_FROM: u64 = 1_000_000_000;
+
+impl Notice<'_> {
+    /// The protocol sets the answer's framing, its date and `Connection`.
+    pub fn edit_answer(&self, status: u16, headers: &Headers, unavailable: Option<&Custom>, edits: &mut impl Edits) {
+        let shows_limits = self.lead.is_some();
+        let joins_ietf = shows_limits && self.style.dialects.ietf;
+        let exposes = headers.has(Field::AllowOrigin) && (shows_limits || self.style.request_id_header.is_some());
+        let nominates = nominates(headers);
+        for (field, line) in headers.iter() {
+            let stays = match field {
+                Field::ContentLength => !headers.has(Field::TransferEncoding),
+                Field::TransferEncoding => true,
+                Field::Connection | Field::Upgrade => status == 101,
+                Field::HopByHop | Field::Te | Field::Date => false,
+                Field::Trio => !shows_limits,
+                Field::RateLimit | Field::RateLimitPolicy => !joins_ietf,
+                Field::ExposeHeaders => !exposes,
+                _ if self.style.request_id_header.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(line.name)) => {
+                    false
+                }
+                _ => !(nominates && is_nominated(headers, line.name)),
+            };
+            if stays { edits.keep(line) } else { edits.remove(line) }
+        }
+        let out = edits.added();
+        if let Some(lead) = &self.lead {
+            if headers.has(Field::Trio) || headers.has(Field::RateLimit) || headers.has(Field::RateLimitPolicy) {
+                self.put_merged(out, lead, headers);
+            } else {
+                self.put_trios(out, lead, self.style.dialects);
+                self.put_ietf(out, &[], &[]);
+            }
+        }
+        self.put_request_id(out);
+        if exposes {
+            out.put("Access-Control-Expose-Headers: ");
+            headers.items(Field::ExposeHeaders).for_each(|name| _ = out.put(name).put(", "));
+            out.put(&self.style.exposed).put("\r\n");
+        }
+        if status == 503
+            && !headers.has(Field::RetryAfter)
+            && let Some(seconds @ 1..) = unavailable.and_then(|custom| custom.least_wait)
+        {
+            out.put("Retry-After: ").put_number(seconds).put("\r\n");
+        }
+    }
+
+    /// The stricter trio, in every dialect that either side speaks, and both sides' IETF items.
+    #[cold]
+    fn put_merged(&self, out: &mut Vec<u8>, ours: &Shown, headers: &Headers) {
+        let named = |prefix: &'static str| move |member: &str| headers.named(&format!("{prefix}{member}")).next();
+        let plain = self.their_trio(named("ratelimit-"), ours);
+        let x = self.their_trio(named("x-ratelimit-"), ours);
+        // Draft 07 has the trio as members of one field.
+        let members =
+            self.their_trio(|member| headers.items(Field::RateLimit).find_map(|item| parameter(item, member)), ours);
+        let theirs = [plain, x, members].into_iter().flatten().map(|(shown, _)| shown);
+        let strictest = theirs.chain([*ours]).max_by_key(Shown::strictness).unwrap_or(*ours);
+        let own = self.style.dialects;
+        let epoch = if own.x { own.epoch } else { x.is_some_and(|(_, is_epoch)| is_epoch) };
+        self.put_trios(
+            out,
+            &strictest,
+            Dialects { plain: own.plain || plain.is_some(), x: own.x || x.is_some(), epoch, ..own },
+        );
+        // The forms before draft 08 are not lists of names; joined to one, neither would parse.
+        let items =
+            |field| headers.all(field).filter(|line| line.starts_with(b"\"")).collect::<Vec<_>>().join(&b", "[..]);
+        self.put_ietf(out, &items(Field::RateLimitPolicy), &items(Field::RateLimit));
+    }
+
+    /// The upstream's trio, and whether its reset was a Unix time.
+    fn their_trio<'h>(
+        &self,
+        member: impl Fn(&str) -> Option<&'h [u8]>,
+        ours: &Shown,
+    ) -> Option<(Shown<'static>, bool)> {
+        // Some write `100, 100;w=60`, and some a fraction of a second, which counts as a whole one.
+        let read = |name| {
+            let value = member(name)?;
+            let digits = value.iter().take_while(|byte| byte.is_ascii_digit()).count();
+            let fraction = value[digits..]
+                .strip_prefix(b".")
+                .is_some_and(|rest| rest.iter().any(|byte| (b'1'..=b'9').contains(byte)));
+            number(&value[..digits]).map(|whole| whole.saturating_add(fraction.into()))
+        };
+        let remaining = read("remaining")?;
+        let stated = read("reset").unwrap_or(ours.reset);
+        let reset = match stated {
+            ..EPOCH_FROM => stated,
+            _ if stated < 1000 * EPOCH_FROM => stated.saturating_sub(self.wall.saturating_sub(1)),
+            _ => stated.div_ceil(1000).saturating_sub(self.wall.saturating_sub(1)),
+        };
+        Some((
+            Shown { limit: read("limit").unwrap_or(remaining), remaining, reset, ..Shown::default() },
+            stated >= EPOCH_FROM,
+        ))
+    }
+}

@@ -1,0 +1,212 @@
+//! The running process: its start, its signals and its end.
+
+mod assemble;
+mod reload;
+
+use crate::admin;
+use crate::clock::{Clock, Nanos, SystemClock};
+use crate::config::{Endpoint, Files, Policy};
+use crate::counter::{Counters, Secret};
+use crate::gate::Core;
+use crate::observe::{Series, warn_rarely};
+use crate::proxy::{Proxy, Sockets, Workers};
+use crate::state::StateDir;
+use anyhow::{Context, Result};
+use assemble::Assembly;
+use reload::Reloader;
+use sd_notify::NotifyState;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+
+const SAVE_EVERY: Duration = Duration::from_secs(2);
+/// For each of the last errands before the exit: the store, and the access log.
+const LAST_ERRAND: Duration = Duration::from_secs(1);
+
+/// What the admin listener reports on.
+pub struct Node {
+    pub proxy: &'static Proxy,
+    pub started: Nanos,
+    is_ready: AtomicBool,
+    status: Mutex<Status>,
+}
+
+#[derive(Default)]
+pub struct Status {
+    /// The last reload's mistakes, if it had any.
+    pub error: Option<String>,
+    /// The wall time of the last reload.
+    pub reloaded: Option<Nanos>,
+    /// The settings that have changed and wait for a restart.
+    pub needs_restart: Vec<&'static str>,
+    pub series: Series,
+}
+
+impl Node {
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Relaxed)
+    }
+
+    pub fn status(&self) -> MutexGuard<'_, Status> {
+        self.status.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Where tidegate ended up listening.
+pub struct Addresses {
+    pub listeners: Vec<Endpoint>,
+    pub admin: Option<Endpoint>,
+}
+
+/// Serves until SIGTERM or SIGINT. `source` is the policy's file, if it has one, and the files read for it.
+pub fn run(
+    policy: Policy,
+    source: Option<(PathBuf, Files)>,
+    mut sockets: Sockets,
+    on_ready: impl FnOnce(&Addresses),
+) -> Result<()> {
+    if let Some(reason) = policy.needs_state_dir() {
+        anyhow::bail!(reason);
+    }
+    raise_descriptor_limit();
+    let wanted: Vec<_> =
+        policy.listeners.iter().map(|listener| &listener.address).chain(&policy.server.admin).collect();
+    let mut listeners = wanted.iter().map(|address| sockets.listen(address, &wanted)).collect::<Result<Vec<_>>>()?;
+    sockets.finish()?;
+    let admin = listeners.split_off(policy.listeners.len()).pop();
+    let addresses = Addresses {
+        listeners: listeners.iter().map(|bound| bound.address.clone()).collect(),
+        admin: admin.as_ref().map(|bound| bound.address.clone()),
+    };
+
+    let state = policy.server.state_dir.as_deref().map(StateDir::open).transpose()?.map(Arc::new);
+    let (counters, clock) = match &state {
+        Some(state) => state.restore(policy.server.max_keys)?,
+        None => (
+            Counters::new(policy.server.max_keys, Secret::random())
+                .context("cannot make room for `max_keys` counters")?,
+            SystemClock::starting_at(0),
+        ),
+    };
+    let core = Arc::new(Core::new(counters, policy.server.threads)?);
+    state.iter().try_for_each(|state| state.restore_blocks(&core.blocks, &clock))?;
+    let workers = Workers::start(policy.server.threads)?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        // Without a handler SIGHUP would end the process, so these come before anything that takes time.
+        let (hang_up, mut terminate, mut interrupt) =
+            (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut assembly = Assembly::new(Arc::new(policy), core.clone(), workers, clock, addresses.listeners.clone());
+        let proxy = Proxy::new(assembly.first().await?, clock);
+        let node: &Node =
+            Box::leak(Box::new(Node { proxy, started: clock.now(), is_ready: true.into(), status: Mutex::default() }));
+        workers.serve(proxy, listeners)?;
+        addresses.listeners.iter().for_each(|address| tracing::info!("listening on {address}"));
+        if let Some(admin) = admin {
+            tracing::info!("admin listening on {}", admin.address);
+            admin::serve(admin, node)?;
+        }
+        let mut reloader = Reloader::new(assembly, source, node);
+        tokio::spawn(async move { reloader.keep_up(hang_up).await });
+        tokio::spawn(observe(node));
+        tokio::spawn(keep_state(core.clone(), state.clone(), workers, clock));
+        notify(&[NotifyState::Ready]);
+        tracing::info!("ready");
+        on_ready(&addresses);
+
+        let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+        stop().await;
+        tokio::select! {
+            () = drain(node, workers) => {}
+            () = stop() => tracing::warn!("stopping at once, on a second signal"),
+        }
+        let services = proxy.live().gate.services.clone();
+        if let Some(store) = services.store {
+            let _ = timeout(LAST_ERRAND, store.leave()).await;
+        }
+        if let Some(log) = services.log {
+            let _ = timeout(LAST_ERRAND, tokio::task::spawn_blocking(move || log.flush())).await;
+        }
+        state
+            .iter()
+            .try_for_each(|state| state.save(&core.counters, &clock).and(state.save_blocks(&core.blocks, &clock)))
+    });
+    // A name lookup or a stalled log must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the descriptor limit: {error}");
+    }
+}
+
+fn notify(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+async fn drain(node: &Node, workers: &Workers) {
+    let policy = node.proxy.live().gate.policy.clone();
+    node.is_ready.store(false, Relaxed);
+    notify(&[NotifyState::Stopping]);
+    tracing::info!("stopping");
+    sleep(Duration::from_nanos(policy.server.shutdown_delay)).await;
+    workers.drain();
+    let drained = async {
+        loop {
+            sleep(Duration::from_millis(5)).await;
+            if node.proxy.connections() == 0 {
+                return;
+            }
+        }
+    };
+    if timeout(Duration::from_nanos(policy.server.shutdown_grace), drained).await.is_err() {
+        tracing::warn!("closing {} connections that outlasted `shutdown.grace`", node.proxy.connections());
+    }
+}
+
+async fn observe(node: &Node) {
+    const TICKS_IN_A_SECOND: u32 = 5;
+    let (clock, mut ticks) = (&node.proxy.clock, interval(Duration::from_secs(1) / TICKS_IN_A_SECOND));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    for tick in (0..TICKS_IN_A_SECOND).cycle() {
+        ticks.tick().await;
+        let gate = &node.proxy.live().gate;
+        gate.core.activity.collect(clock);
+        gate.services.authority.iter().for_each(|authority| authority.keep_fresh(clock.now()));
+        if tick == 0 && gate.policy.server.admin_token.is_some() {
+            node.status().series.sample(&gate.core.metrics, gate.policy.routes.iter().map(|route| route.name.as_str()));
+        }
+    }
+}
+
+/// Saves the counts every few seconds, and acts on each change of the blocks.
+async fn keep_state(core: Arc<Core>, state: Option<Arc<StateDir>>, workers: &Workers, clock: SystemClock) {
+    let mut ticks = interval(SAVE_EVERY);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        let blocks_changed = tokio::select! {
+            () = core.blocks.changed.notified() => true,
+            _ = ticks.tick() => false,
+        };
+        if blocks_changed {
+            workers.enforce_blocks();
+        }
+        let (core, Some(state)) = (core.clone(), state.clone()) else { continue };
+        let save = move || {
+            if blocks_changed { state.save_blocks(&core.blocks, &clock) } else { state.save(&core.counters, &clock) }
+        };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(save).await {
+            warn_rarely!("{error:#}");
+        }
+    }
+}

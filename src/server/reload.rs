@@ -1,0 +1,126 @@
+//! Reloading, on SIGHUP and when a file is saved.
+//!
+//! The files are polled and not watched, which works alike for an editor that renames, a swapped
+//! symlink and a network file system.
+
+use super::assemble::Assembly;
+use super::{Node, notify};
+use crate::clock::Clock;
+use crate::config::{Files, Policy};
+use anyhow::Result;
+use sd_notify::NotifyState;
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::signal::unix::Signal;
+
+/// A change is applied once it has stood still for this long, so a file is not read half-written.
+const POLL_EVERY: Duration = Duration::from_millis(200);
+
+pub struct Reloader {
+    assembly: Assembly,
+    source: Option<(PathBuf, Files)>,
+    node: &'static Node,
+    /// Replaced policies are freed here, and not by whichever request lets go of one last.
+    retired: Vec<Arc<Policy>>,
+}
+
+impl Reloader {
+    pub fn new(assembly: Assembly, source: Option<(PathBuf, Files)>, node: &'static Node) -> Self {
+        Self { assembly, source, node, retired: Vec::new() }
+    }
+
+    pub async fn keep_up(&mut self, mut hang_up: Signal) {
+        let mut last_seen = Files::default();
+        loop {
+            let is_asked = tokio::time::timeout(POLL_EVERY, hang_up.recv()).await.is_ok();
+            self.retired.retain(|policy| Arc::strong_count(policy) > 1);
+            let Some((path, loaded)) = &self.source else { continue };
+            let watches = self.node.proxy.live().gate.policy.server.watch;
+            let seen = if watches { loaded.now() } else { loaded.clone() };
+            let is_saved = seen != *loaded && seen == last_seen;
+            last_seen = seen;
+            if (is_asked || is_saved) && self.node.is_ready() {
+                self.reload(path.clone()).await;
+            }
+        }
+    }
+
+    async fn reload(&mut self, path: PathBuf) {
+        if let Ok(time) = NotifyState::monotonic_usec_now() {
+            notify(&[NotifyState::Reloading, time]);
+        }
+        let outcome = self.apply(path).await;
+        let proxy = self.node.proxy;
+        let mut status = self.node.status();
+        status.reloaded = Some(proxy.clock.wall());
+        status.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        match (outcome, &status.error) {
+            (Ok(needs_restart), _) => {
+                needs_restart.iter().for_each(|setting| tracing::warn!("`{setting}` has changed, and needs a restart"));
+                status.needs_restart = needs_restart;
+                tracing::info!("reloaded");
+            }
+            (Err(_), error) => {
+                error.iter().flat_map(|error| error.lines()).for_each(|line| tracing::error!("not reloaded: {line}"))
+            }
+        }
+        proxy.live().gate.core.metrics.reloads.add(status.error.is_some().into(), 1);
+        let summary = status.error.as_ref().map_or("", |_| "the file has a mistake; the last good one is in force");
+        notify(&[NotifyState::Ready, NotifyState::Status(summary)]);
+    }
+
+    /// Gives the settings that wait for a restart.
+    async fn apply(&mut self, path: PathBuf) -> Result<Vec<&'static str>> {
+        let load = move || {
+            let mut files = Files::default();
+            (Policy::load(&path, &mut files), path, files)
+        };
+        let (policy, path, files) = tokio::task::spawn_blocking(load).await?;
+        self.source = Some((path, files));
+        let mut policy = policy?;
+        let needs_restart = needs_restart(&self.assembly.initial, &policy);
+        policy.server.state_dir.clone_from(&self.assembly.initial.server.state_dir);
+        if let Some(reason) = policy.needs_state_dir() {
+            anyhow::bail!("{reason}, and restart");
+        }
+        let previous = self.node.proxy.live();
+        let live = self.assembly.next(Arc::new(policy), Some(&previous)).await?;
+        let earlier: HashMap<_, _> =
+            previous.gate.policy.limits.iter().map(|limit| (&limit.name, &limit.identity)).collect();
+        for limit in live
+            .gate
+            .policy
+            .limits
+            .iter()
+            .filter(|limit| earlier.get(&limit.name).is_some_and(|old| **old != limit.identity))
+        {
+            tracing::warn!(
+                "the limit {:?} starts afresh, since its `per`, `algorithm` or `ipv6_prefix` has changed",
+                limit.name
+            );
+        }
+        self.retired.push(previous.gate.policy.clone());
+        self.node.proxy.publish(live);
+        Ok(needs_restart)
+    }
+}
+
+fn needs_restart(running: &Policy, wanted: &Policy) -> Vec<&'static str> {
+    let addresses = |policy: &Policy| {
+        (
+            policy.listeners.len(),
+            policy.listeners.iter().map(|listener| listener.address.to_string()).collect::<HashSet<_>>(),
+        )
+    };
+    let (old, new) = (&running.server, &wanted.server);
+    let changes = [
+        ("server.threads", old.threads != new.threads),
+        ("server.admin", old.admin != new.admin),
+        ("server.max_keys", old.max_keys != new.max_keys),
+        ("server.state_dir", old.state_dir != new.state_dir),
+        ("listeners.address", addresses(running) != addresses(wanted)),
+    ];
+    changes.into_iter().filter_map(|(setting, has_changed)| has_changed.then_some(setting)).collect()
+}

@@ -1,0 +1,191 @@
+//! A counter in the store: its name, and what is sent and answered about it.
+
+use crate::clock::{Nanos, SECOND};
+use crate::counter::{Algorithm, Key, Quota, Usage};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use sha2::{Digest, Sha256};
+use std::sync::Arc;
+
+/// How long a place under a concurrent limit outlives the node that held it.
+pub(super) const PLACE_LASTS: Nanos = 10 * SECOND;
+pub(super) const ANSWER_BYTES: usize = 48;
+const MICROSECOND: Nanos = 1000;
+
+/// Builds `PREFIX{CALLER}LIMIT:COUNTER`. Counts in the store depend on it, so it is frozen.
+///
+/// `COUNTER` is the first 15 bytes of the SHA-256 of the limit's identity and the values, each after
+/// its length as 4 bytes, big-endian. `CALLER` is the first 6 of the SHA-256 of the leading value,
+/// or of `COUNTER` where there is none. Both are in base64url.
+pub struct CounterName {
+    limit: String,
+    all: Sha256,
+    lead: Option<[u8; 32]>,
+}
+
+impl CounterName {
+    pub fn new(limit: &str, identity: &str) -> Self {
+        let mut name = Self { limit: limit.into(), all: Sha256::new(), lead: None };
+        name.push(identity.as_bytes(), false);
+        name
+    }
+
+    pub fn push(&mut self, value: &[u8], may_lead: bool) {
+        self.all.update((value.len() as u32).to_be_bytes());
+        self.all.update(value);
+        if may_lead && self.lead.is_none() {
+            self.lead = Some(Sha256::digest(value).into());
+        }
+    }
+
+    pub(super) fn finish(self, prefix: &str) -> Arc<str> {
+        let counter: [u8; 32] = self.all.finalize().into();
+        let [caller, counter] =
+            [&self.lead.unwrap_or(counter)[..6], &counter[..15]].map(|bytes| BASE64_URL_SAFE_NO_PAD.encode(bytes));
+        [prefix, "{", &caller, "}", &self.limit, ":", &counter].concat().into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// Nothing was done.
+    NotSent,
+    /// It may or may not have been done.
+    Unanswered,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Answer {
+    pub fits: bool,
+    pub is_taken: bool,
+    pub spent: u64,
+    pub ends_in: Nanos,
+    pub(super) taken: u64,
+    /// Names the window, on the store's clock.
+    pub(super) receipt: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operation {
+    Charge,
+    Overdraw(u64),
+    Refund(u64),
+    Lease { used: u64, unused: u64, wanted: u64 },
+    Reset,
+    Renew,
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub(super) name: Arc<str>,
+    /// Its mirror in the node's own table.
+    pub(super) key: Key,
+    pub(super) quota: Quota,
+    pub(super) cost: u64,
+    /// Under a concurrent limit, what tells this request's place from all others.
+    pub(super) place: u128,
+    /// What a counter that is missing starts from: the units spent, and when they are back.
+    pub(super) seed: (u64, Nanos),
+    /// For a calendar limit: the start of the window, its end, and the end of the next, on the wall clock.
+    pub boundaries: [Nanos; 3],
+    pub is_shadow: bool,
+    pub may_have_arrived: bool,
+    pub is_owed: bool,
+    pub answer: Result<Answer, Failure>,
+}
+
+impl Entry {
+    pub fn seed_with(&mut self, usage: Usage, now: Nanos) {
+        let rate = &self.quota.rate;
+        self.seed = if usage.is_empty() { (0, 0) } else { (rate.spent(usage, now), rate.ends_in(usage, now)) };
+    }
+
+    pub(super) fn is_concurrent(&self) -> bool {
+        self.quota.rate.algorithm == Algorithm::Concurrent
+    }
+
+    /// The part of the name that chooses its Cluster slot, and all before it.
+    pub(super) fn slot(&self) -> &str {
+        self.name.split('}').next().unwrap_or_default()
+    }
+
+    /// The script's argument: the operation and the algorithm as a byte each, ten doubles, and a
+    /// place's id or the size of a lease. What needs 128 bits is worked out here.
+    pub(super) fn pack(&self, operation: Operation) -> Vec<u8> {
+        let rate = &self.quota.rate;
+        let (code, units) = match operation {
+            Operation::Charge => (1 + u8::from(self.is_shadow), self.cost),
+            Operation::Overdraw(units) => (3, units),
+            Operation::Refund(units) => (4, units),
+            Operation::Lease { unused, .. } => (5, unused),
+            Operation::Reset => (6, 0),
+            Operation::Renew => (7, 0),
+        };
+        let [start, end, next_end] = self.boundaries.map(|wall| wall / MICROSECOND);
+        let (kind, period) = match rate.algorithm {
+            Algorithm::Fixed => (1, rate.period / MICROSECOND),
+            Algorithm::Smooth => (2, rate.period / MICROSECOND),
+            // Rounded to the nominal hour, day, week or month, so that nodes agree across a boundary.
+            Algorithm::Calendar => (
+                3,
+                [3600, 86_400, 7 * 86_400, 31 * 86_400]
+                    .map(|seconds| seconds * 1_000_000)
+                    .into_iter()
+                    .min_by_key(|nominal: &u64| nominal.abs_diff(end - start))
+                    .unwrap_or(0),
+            ),
+            Algorithm::Concurrent => (4, PLACE_LASTS / MICROSECOND),
+        };
+        // The time in which these many units come back, in microseconds and a fraction over the count.
+        let span = |units: u64| {
+            let (scaled, count) = (u128::from(units) * u128::from(period), u128::from(rate.count));
+            [(scaled / count).min(1 << 50) as f64, (scaled % count) as f64]
+        };
+        let used = if let Operation::Lease { used, .. } = operation { used } else { 0 };
+        let particulars = match rate.algorithm {
+            Algorithm::Smooth => [span(units), rate.burst.checked_sub(units).map_or([-1.0, 0.0], span)],
+            _ => [[start as f64, end as f64], [next_end as f64, used as f64]],
+        };
+        let receipt = self.answer.map_or(0, |answer| answer.receipt);
+        let numbers = [rate.count, period, units]
+            .map(|number| number as f64)
+            .into_iter()
+            .chain(particulars.into_iter().flatten());
+        let mut packed = Vec::with_capacity(100);
+        packed.extend([code, kind]);
+        packed.extend(
+            numbers
+                .chain([self.seed.0, self.seed.1 / MICROSECOND, receipt].map(|number| number as f64))
+                .flat_map(f64::to_le_bytes),
+        );
+        match operation {
+            Operation::Lease { wanted, .. } => packed.extend(wanted.to_string().bytes()),
+            _ if self.is_concurrent() => packed.extend(self.place.to_le_bytes()),
+            _ => {}
+        }
+        packed
+    }
+
+    pub(super) fn unpack(&self, packed: &[u8]) -> Answer {
+        let numbers = packed.as_chunks::<8>().0;
+        let [fits, taken, spent, ends_in, fraction, receipt] =
+            std::array::from_fn(|place| f64::from_le_bytes(numbers[place]) as u64);
+        // Rounded down, so that a debt of exactly so many units does not read as one more.
+        let ends_in = ends_in
+            .saturating_mul(MICROSECOND)
+            .saturating_add(fraction.saturating_mul(MICROSECOND) / self.quota.rate.count);
+        Answer { fits: fits == 1, is_taken: taken > 0, spent, ends_in: ends_in.min(1 << 59), taken, receipt }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_name_is_frozen() {
+        let mut name = CounterName::new("api", "api fixed per account,app /64");
+        name.push(b"acct_7", true);
+        name.push(b"crm", false);
+        assert_eq!(&*name.finish("tidegate:"), "x");
+    }
+}
