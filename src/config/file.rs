@@ -18,7 +18,7 @@ macro_rules! tables {
         #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
         #[serde(deny_unknown_fields, expecting = "a table")]
         pub struct $name {
-            $($(#[$doc])* #[serde(default)] #[schemars(!default)] pub $key: $type,)*
+            $($(#[$doc])* #[serde(default)] pub $key: $type,)*
         }
     )*};
 }

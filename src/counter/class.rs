@@ -110,6 +110,10 @@ impl Classes {
     /// What still counts of a counter whose owner is not asking, and under which rate.
     pub fn judge(&self, usage: Usage, class: ClassId, now: Nanos) -> (Rate, Usage) {
         let own = self.get(class);
+        if own.rate.algorithm == Algorithm::Calendar {
+            // It holds its own end, and only a charge knows where the present window ends.
+            return (own.rate, if own.rate.ends_in(usage, now) > 0 { usage } else { Usage(0) });
+        }
         if own.retired.load(Relaxed) == IN_FORCE {
             return (own.rate, own.rate.current(usage, now));
         }

@@ -70,8 +70,8 @@ mod tests {
 
     #[test]
     fn the_specification_is_frozen() {
-        assert_eq!(key(&["acct_7", "crm"]), 1);
-        assert_eq!(key(&[&"long".repeat(100)]), 2);
+        assert_eq!(key(&["acct_7", "crm"]), 4922536286329359007);
+        assert_eq!(key(&[&"long".repeat(100)]), 1617783005276558371);
     }
 
     #[test]

@@ -14,6 +14,8 @@ const MOST_SPENT: u64 = (1 << SPENT_BITS) - 1;
 /// A calendar window that would end this soon after the last one is that same window, seen
 /// through a wall clock that was stepped back.
 const CLOCK_STEP: Nanos = 10 * MINUTE;
+/// The two clocks are not read at the same instant. That must not move a window, or its receipts would lapse.
+const CLOCK_NOISE: Nanos = SECOND / 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
@@ -110,11 +112,11 @@ impl Rate {
         let live = match self.algorithm {
             Algorithm::Fixed => now < usage.time() + self.period,
             Algorithm::Smooth => times(now, self.count) < usage.0,
-            Algorithm::Calendar if now < usage.time() => true,
-            Algorithm::Calendar if now + self.period < usage.time() + CLOCK_STEP => {
-                return Usage::window(now + self.period, usage.spent());
-            }
-            Algorithm::Calendar => false,
+            Algorithm::Calendar => match (now + self.period).saturating_sub(usage.time()) {
+                ..CLOCK_NOISE if now < usage.time() => true,
+                ..CLOCK_STEP => return Usage::window(now + self.period, usage.spent()),
+                _ => now < usage.time(),
+            },
             Algorithm::Concurrent => true,
         };
         if live { usage } else { Usage(0) }

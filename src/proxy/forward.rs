@@ -32,11 +32,17 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
 thread_local! {
-    /// Each worker has its own, and so its own pool. It is made for the first request that needs it.
+    /// Each worker has its own, and so its own pool.
     static PINGORA: (Arc<HttpProxy<Forwarder>>, ShutdownWatch) = {
         let conf = ServerConf { max_retries: MOST_ATTEMPTS + 1, upstream_keepalive_pool_size: 1024, ..ServerConf::default() };
         (Arc::new(pingora::proxy::http_proxy(&Arc::new(conf), Forwarder)), tokio::sync::watch::channel(false).1)
     };
+}
+
+/// Makes this thread's proxy now. Pingora reads the system's roots for it, and panics if it has no
+/// descriptor to do so with.
+pub fn prepare() {
+    PINGORA.with(|_| {});
 }
 
 tokio::task_local! {
@@ -260,13 +266,7 @@ impl ProxyHttp for Forwarder {
         let state = &mut *exchange.state();
         let has_timed_out = matches!(error.etype, ErrorType::ConnectTimedout | ErrorType::TLSHandshakeTimedout);
         let address: ServerAddress = peer._address.clone();
-        state.attempts.failed_to_connect(
-            &state.upstream,
-            address,
-            has_timed_out,
-            &error.root_cause(),
-            state.proxy.clock.now(),
-        );
+        state.attempts.failed_to_connect(&state.upstream, address, has_timed_out, &error, state.proxy.clock.now());
         error.set_retry(true);
         error
     }
@@ -319,7 +319,8 @@ impl ProxyHttp for Forwarder {
             let lines = lines_of(&answer.headers);
             let headers = Headers::new(&lines);
             let framing = Framing::of_answer(status, session.req_header().method == http::Method::HEAD, &headers);
-            let framing = framing.map_err(|_| Error::new_up(ErrorType::InvalidHTTPHeader))?;
+            let framing = framing.ok().filter(|_| status != 101 || session.is_upgrade_req());
+            let framing = framing.ok_or_else(|| Error::new_up(ErrorType::InvalidHTTPHeader))?;
             state.ticket.iter_mut().for_each(|ticket| ticket.settle(status, &headers, &state.proxy.clock, &mut edits));
             framing
         };

@@ -15,8 +15,15 @@ pub struct BadFraming;
 pub enum Framing {
     /// Zero is the end, however the body was framed.
     Length(u64),
-    Chunked(Chunk),
+    Chunked(Chunk, Sender),
     UntilClose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sender {
+    Caller,
+    /// Pingora reads a size line with no digit as the last chunk, so the fast path does too.
+    Upstream,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,13 +41,13 @@ impl Framing {
     pub fn of_request(headers: &Headers) -> Result<Self, BadFraming> {
         match headers.has(Field::TransferEncoding) && headers.has(Field::ContentLength) {
             true => Err(BadFraming),
-            false => Ok(Self::declared(headers)?.unwrap_or(Self::DONE)),
+            false => Ok(Self::declared(headers, Sender::Caller)?.unwrap_or(Self::DONE)),
         }
     }
 
     #[inline]
     pub fn of_answer(status: u16, is_to_head: bool, headers: &Headers) -> Result<Self, BadFraming> {
-        let declared = Self::declared(headers)?;
+        let declared = Self::declared(headers, Sender::Upstream)?;
         Ok(if is_to_head || matches!(status, ..200 | 204 | 304) {
             Self::DONE
         } else {
@@ -50,13 +57,13 @@ impl Framing {
 
     /// One `Transfer-Encoding: chunked`, or else one `Content-Length`.
     #[inline]
-    fn declared(headers: &Headers) -> Result<Option<Self>, BadFraming> {
+    fn declared(headers: &Headers, sender: Sender) -> Result<Option<Self>, BadFraming> {
         let is_coded = headers.has(Field::TransferEncoding);
         let mut values = headers.all(if is_coded { Field::TransferEncoding } else { Field::ContentLength });
         match (values.next(), values.next()) {
             (None, _) => Ok(None),
             (Some(coding), None) if is_coded && coding.eq_ignore_ascii_case(b"chunked") => {
-                Ok(Some(Self::Chunked(Chunk::Size)))
+                Ok(Some(Self::Chunked(Chunk::Size, sender)))
             }
             (Some(length), None) if !is_coded => {
                 number(length).map(|length| Some(Self::Length(length))).ok_or(BadFraming)
@@ -77,29 +84,37 @@ impl Framing {
         let (next, piece) = match *self {
             Self::UntilClose => (Self::UntilClose, 0..input.len()),
             Self::Length(left) => (Self::Length(left - take(left)), 0..take(left) as usize),
-            Self::Chunked(Chunk::Data(left)) => {
+            Self::Chunked(Chunk::Data(left), sender) => {
                 let rest = left - take(left);
-                (Self::Chunked(if rest == 0 { Chunk::DataEnd } else { Chunk::Data(rest) }), 0..take(left) as usize)
+                (
+                    Self::Chunked(if rest == 0 { Chunk::DataEnd } else { Chunk::Data(rest) }, sender),
+                    0..take(left) as usize,
+                )
             }
-            Self::Chunked(Chunk::DataEnd) => match input {
-                [b'\r', b'\n', ..] => (Self::Chunked(Chunk::Size), 2..2),
+            Self::Chunked(Chunk::DataEnd, sender) => match input {
+                [b'\r', b'\n', ..] => (Self::Chunked(Chunk::Size, sender), 2..2),
                 [] | [b'\r'] => return Ok(0..0),
                 _ => return Err(BadFraming),
             },
-            Self::Chunked(Chunk::Size) => {
+            Self::Chunked(Chunk::Size, sender) => {
                 match line(input, LONGEST_SIZE_LINE)?.map(|line| (line, httparse::parse_chunk_size(line))) {
                     None => return Ok(0..0),
-                    Some(([digit, ..], Ok(httparse::Status::Complete((end, size))))) if digit.is_ascii_hexdigit() => {
-                        (Self::Chunked(if size == 0 { Chunk::Trailers(0) } else { Chunk::Data(size) }), end..end)
+                    Some(([digit, ..], Ok(httparse::Status::Complete((end, size)))))
+                        if digit.is_ascii_hexdigit() || sender == Sender::Upstream =>
+                    {
+                        (
+                            Self::Chunked(if size == 0 { Chunk::Trailers(0) } else { Chunk::Data(size) }, sender),
+                            end..end,
+                        )
                     }
                     Some(_) => return Err(BadFraming),
                 }
             }
-            Self::Chunked(Chunk::Trailers(so_far)) => {
+            Self::Chunked(Chunk::Trailers(so_far), sender) => {
                 match line(input, MOST_TRAILER_BYTES - so_far)?.map(<[u8]>::len) {
                     None => return Ok(0..0),
                     Some(2) => (Self::DONE, 2..2),
-                    Some(end) => (Self::Chunked(Chunk::Trailers(so_far + end)), end..end),
+                    Some(end) => (Self::Chunked(Chunk::Trailers(so_far + end), sender), end..end),
                 }
             }
         };

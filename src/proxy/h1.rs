@@ -229,7 +229,7 @@ impl Connection {
     /// Writes a reply of tidegate's own. The connection stays open unless a large body is on its way.
     #[inline]
     pub async fn reply(&mut self, reply: &Reply, manner: Manner, now: Nanos) -> Next {
-        if matches!(self.unread, Framing::Chunked(_)) && !self.owes_continue {
+        if matches!(self.unread, Framing::Chunked(..)) && !self.owes_continue {
             Box::pin(self.skip_body(10 * BODY_FOLLOWS_WITHIN)).await;
         }
         let can_skip = matches!(self.unread, Framing::Length(..=SMALL_BODY)) && !self.owes_continue;
@@ -347,7 +347,7 @@ fn upstream_head(head: &Head, ticket: &Ticket, body: Option<&Whole>, upstream: &
         Framing::Length(length) if request.has_body || request.headers.has(Field::ContentLength) => {
             out.put("Content-Length: ").put_number(length).put("\r\n\r\n")
         }
-        Framing::Chunked(_) => out.put("Transfer-Encoding: chunked\r\n\r\n"),
+        Framing::Chunked(..) => out.put("Transfer-Encoding: chunked\r\n\r\n"),
         _ if head.is_websocket => out.put("Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"),
         _ => out.put("\r\n"),
     };

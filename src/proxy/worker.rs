@@ -2,10 +2,11 @@
 
 use super::connection::Accepted;
 use super::sockets::Door;
-use super::{Listening, Proxy, pool, watch};
+use super::{Listening, Proxy, forward, pool, watch};
 use crate::clock::Clock;
 use crate::observe::claim_stripe;
 use crossbeam_utils::CachePadded;
+use crossbeam_utils::sync::WaitGroup;
 use pingora::server::ShutdownWatch;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -42,17 +43,23 @@ impl Drop for Load {
 impl Workers {
     /// The threads run until the process ends.
     pub fn start(count: usize) -> io::Result<&'static Self> {
+        let prepared = WaitGroup::new();
         let start = |place| {
+            let preparing = prepared.clone();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             let thread = Thread { runtime: runtime.handle().clone(), connections: CachePadded::default() };
             std::thread::Builder::new().name(format!("worker-{place}")).spawn(move || {
                 claim_stripe(place);
+                forward::prepare();
+                drop(preparing);
                 runtime.block_on(std::future::pending::<()>());
             })?;
             Ok(thread)
         };
         let (stop, shutdown) = tokio::sync::watch::channel(false);
-        Ok(Box::leak(Box::new(Self { threads: (0..count).map(start).collect::<io::Result<_>>()?, stop, shutdown })))
+        let threads = (0..count).map(start).collect::<io::Result<_>>()?;
+        prepared.wait();
+        Ok(Box::leak(Box::new(Self { threads, stop, shutdown })))
     }
 
     pub fn runtimes(&self) -> Vec<Handle> {

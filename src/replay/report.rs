@@ -114,9 +114,10 @@ impl Tallies {
         self.has_foreign_lines |= line.format != Format::Tidegate;
         self.has_whole_seconds |= line.format == Format::Common;
         self.lacks_hosts |= request.host.is_empty();
-        for charge in
-            ticket.charges().iter().filter(|charge| charge.cost > 0 && charge.rate().algorithm != Algorithm::Concurrent)
-        {
+        // A request that the server's limits refuse never reaches those of its route.
+        let is_screened_out = ticket.charges().iter().any(|charge| charge.is_guard && charge.refuses());
+        let reached = ticket.charges().iter().filter(|charge| charge.is_guard || !is_screened_out);
+        for charge in reached.filter(|charge| charge.cost > 0 && charge.rate().algorithm != Algorithm::Concurrent) {
             let (tally, is_refused) =
                 (self.limits[charge.limit].entry(charge.tier).or_default(), charge.decision == Decision::Refused);
             tally.requests += 1;

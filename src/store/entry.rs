@@ -186,6 +186,6 @@ mod tests {
         let mut name = CounterName::new("api", "api fixed per account,app /64");
         name.push(b"acct_7", true);
         name.push(b"crm", false);
-        assert_eq!(&*name.finish("tidegate:"), "x");
+        assert_eq!(&*name.finish("tidegate:"), "tidegate:{koIFcrU5}api:ygRbmAugEqsLyhgR-oby");
     }
 }

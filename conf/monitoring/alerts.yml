@@ -1,0 +1,54 @@
+groups:
+  - name: tidegate
+    rules:
+      - alert: TidegateFileHasAMistake
+        expr: tidegate_config_ok == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The last reload failed, and a restart would not start. Run tidegate check.
+      - alert: TidegateStoreDown
+        expr: tidegate_store_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The store does not answer, so on_failure applies.
+      - alert: TidegateUpstreamDown
+        expr: tidegate_upstream_healthy_servers == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: An upstream has no healthy server.
+      - alert: TidegateUpstreamErrors
+        expr: rate(tidegate_upstream_errors_total[5m]) > 0.05 * rate(tidegate_upstream_seconds_count[5m])
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: More than one forwarded request in twenty gets no whole answer.
+      - alert: TidegateRefusingMost
+        expr: >
+          sum without (outcome) (rate(tidegate_requests_total{outcome="refused"}[5m]))
+          > 0.5 * sum without (outcome) (rate(tidegate_requests_total[5m]))
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: A route refuses most of its requests. Run tidegate top.
+      - alert: TidegateEvictingCounters
+        expr: increase(tidegate_keys_evicted_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Live counters are being dropped. Raise max_keys.
+      - alert: TidegateForgottenProxy
+        expr: >
+          rate(tidegate_untrusted_address_headers_total[5m])
+          > 0.5 * sum without (route, outcome) (rate(tidegate_requests_total[5m]))
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Most requests come through a proxy that is not in trusted_proxies.
+      - alert: TidegateIdentityServerFailing
+        expr: rate(tidegate_identity_lookups_total{result="error"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The identity server fails, so callers with new tokens count as anonymous.

@@ -1,0 +1,181 @@
+//! `check`: each mistake with its file, line and remedy; and every shipped file is valid.
+
+use crate::support::*;
+use std::path::PathBuf;
+use tidegate::config::Policy;
+
+const START: &str =
+    "[[listeners]]\naddress = '127.0.0.1:0'\n[upstreams.default]\nservers = ['http://127.0.0.1:3000']\n";
+
+/// What `check` says of `START` and these lines, which begin at line 5.
+fn check(lines: &str, others: &[(&str, &str)]) -> Vec<String> {
+    let site = Site::prepare(Upstream::start(), "", others);
+    site.write("tidegate.toml", format!("{START}{lines}"));
+    let ran = tidegate().args(["check", "-c", "tidegate.toml"]).current_dir(site.path("")).output().unwrap();
+    assert_eq!(ran.status.success(), ran.stderr.is_empty());
+    String::from_utf8(ran.stderr).unwrap().lines().map(Into::into).collect()
+}
+
+#[test]
+fn all_the_mistakes_come_at_once_each_with_its_line_and_remedy() {
+    assert_eq!(
+        check("[limits.api]\nrate = '60/mn'\n[[routes]]\npaths = ['api/**']\nlimits = ['apj']\n", &[]),
+        [
+            "tidegate.toml:6: \"60/mn\": the period must be s, min, h, day, week or month, as in \"60/min\" or \"60/10s\"",
+            "tidegate.toml:8: \"api/**\": a path starts with a slash: write \"/api/**\", or \"/**/api/**\" for any depth",
+            "tidegate.toml:9: no table under [limits] defines \"apj\": did you mean \"api\"?",
+        ]
+    );
+    let shapes = check(
+        "[server]\nthreds = 2\nexpress = 'yes'\n[limits.api]\nrat = '1/s'\nalgorithm = 'smoth'\nper = 'acount'\n[[routes]]\npaths = 5\n",
+        &[],
+    );
+    let remedies = [
+        ":6: unknown key `threds`: did you mean `threads`?",
+        ":7: invalid type",
+        ":9: unknown key `rat`",
+        ":10: unknown value `smoth`",
+        ":11: \"acount\": did you mean",
+        ":13: invalid type",
+    ];
+    assert_eq!(shapes.len(), remedies.len(), "{shapes:#?}");
+    shapes.iter().zip(remedies).for_each(|(line, remedy)| assert_has(line, remedy));
+}
+
+#[test]
+fn each_kind_of_mistake_names_its_cause() {
+    let limit = |keys: &str| one_limit(&format!("rate = '5/min'\n{keys}"));
+    let routes = |first: &str, second: &str| format!("[[routes]]\n{first}\n[[routes]]\n{second}");
+    let cases = [
+        (one_limit("rate = 60"), "a count and a period"),
+        (one_limit("rate = '1,000/min'"), "no commas"),
+        (one_limit("rate = '0/min'"), "from 1 to 1000000000000"),
+        (one_limit("rate = '1000000000001/min'"), "from 1 to 1000000000000"),
+        (one_limit("rate = '1/367day'"), "366 days"),
+        (one_limit("rate = '9/month'"), "months differ in length"),
+        (one_limit("rate = “5/min”"), "straight quotes"),
+        (limit("burst = 2"), "algorithm = \"smooth\""),
+        (limit("algorithm = 'calendar'"), "hour, day, week or month"),
+        (one_limit("rate = '1/day'\nalgorithm = 'calendar'\ntimezone = 'Paris'"), "IANA"),
+        (limit("per = 'host'"), "make up hosts"),
+        (limit("per = 'header:x-tenant'"), "`trusted_headers`"),
+        (limit("anonymous = '1/min'"), "no caller is anonymous"),
+        (limit("tools = 'a'"), "[routes.mcp]"),
+        (limit("shared = true"), "add [store]"),
+        (limit("count_status = [40]"), "such as 401"),
+        (limit("") + "cost = 6", "can never fit"),
+        (limit("") + "mcp.tool_costs.big = 6", "can never fit"),
+        (limit("") + "upstream = 'other'", "add [upstreams.other]"),
+        (routes("paths = '/api/**'", "paths = ['/api/v1/*', '/API']"), "can never match"),
+        (
+            routes(
+                "paths = '/**/*.md'\nhosts = '*.a.example'",
+                "paths = '/docs/**.md'\nhosts = 'b.a.example'\nmethods = 'GET'",
+            ),
+            "can never match",
+        ),
+        ("[[routes]]\npaths = '/users/{id}'".into(), "no named parts"),
+        ("[routes]\npaths = '/a'".into(), "double brackets"),
+        ("[replies.a]\nbody = '{\"id\": ${request_id}}'".into(), "does not give JSON"),
+        ("[replies.a]\nbody = '\"${wait}\"'".into(), "no variable \"wait\""),
+        ("[server]\ntrusted_proxies = ['10.0.0.0/33']".into(), "a range such as"),
+        ("[credentials]\nkeys_file = 'none.toml'".into(), "cannot read it"),
+        ("[credentials.jwt]\njwks = 'https://id.example/keys'".into(), "`issuer` and `audience`"),
+        ("[store]\nurl = 'redis://a'\npassword = { env = 'NO_SUCH_VARIABLE' }".into(), "set this environment variable"),
+        (format!("a = {}", "[".repeat(100_000)), "not valid TOML"),
+    ];
+    for (lines, cause) in cases {
+        let mistakes = check(&lines, &[]);
+        assert!(mistakes.len() == 1 && mistakes[0].contains(cause), "{lines:.200} gave {mistakes:#?}");
+    }
+    for (first, second) in [("/api/*", "/api/**"), ("/a/*/c", "/a/**/c"), ("/**/*.md", "/docs/*")] {
+        assert_eq!(check(&routes(&format!("paths = '{first}'"), &format!("paths = '{second}'")), &[]), [""; 0]);
+    }
+}
+
+#[test]
+fn a_mistake_in_the_keys_file_has_that_files_line_and_repeats_no_secret() {
+    let mistakes = check(
+        "[credentials]\nkeys_file = 'own.toml'",
+        &[("own.toml", "\n[[keys]]\naccount = 'a'\nsha256 = 'the-key-itself'")],
+    );
+    assert!(
+        mistakes[0].starts_with("own.toml:4: `sha256` takes") && !mistakes[0].contains("the-key-itself"),
+        "{mistakes:?}"
+    );
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved_or_typed() {
+    for rate in ["60/min", "60 / minute", "60/MIN", " 60 per Minute", "60/60s", "60r/m", "6_0/1\u{a0}min"] {
+        let mut site = Site::prepare(Upstream::start(), "", &[]);
+        let reply =
+            "cost = 60\nrefusal = 'a'\n[replies.a]\ncontent_type = 'text/plain'\nbody = '''\n${limit}\n${window}'''";
+        site.write(
+            "tidegate.toml",
+            format!("\u{feff}{START}{}{reply}", one_limit(&format!("rate = '{rate}'")))
+                .replace("http://127.0.0.1:3000", &site.upstream.url())
+                .replace('\n', "\r\n"),
+        );
+        site.launch(tidegate());
+        assert_eq!([(); 2].map(|()| site.get("/").text()), ["ok", "60\n60"], "{rate}");
+    }
+}
+
+fn files_under(folder: &str, ending: &str) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(repository(folder)).unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension().is_some_and(|own| own == ending) && !path.ends_with("keys.toml")).collect()
+}
+
+#[test]
+fn every_shipped_file_passes_check_and_the_schema() {
+    let site = Site::prepare(Upstream::start(), "limits.a.rat = '1/s'", &[]);
+    site.write("schema.json", output(tidegate().arg("schema")));
+    site.write("packaged.toml", std::fs::read(repository("packaging/tidegate.toml")).unwrap());
+    let files =
+        [files_under("conf", "toml"), files_under("conf/examples", "toml"), vec![site.path("packaged.toml")]].concat();
+    files.iter().for_each(|file| assert_has(&output(tidegate().args(["check", "-c"]).arg(file)), "is valid"));
+    let verdicts =
+        output(tool(&["schema.mjs"]).arg(site.path("schema.json")).args(&files).arg(site.path("tidegate.toml")));
+    assert!(files.len() >= 10 && verdicts.starts_with(&"valid\n".repeat(files.len())), "{verdicts}");
+    assert_has(&verdicts, "\"additionalProperty\":\"rat\"");
+}
+
+#[test]
+fn every_toml_block_in_the_docs_is_valid() {
+    let pair = Authority::new().issue("example.com");
+    let site = Site::prepare(
+        Upstream::start(),
+        "",
+        &[("fullchain.pem", &pair), ("privkey.pem", &pair), ("secret.txt", "a"), ("deny.txt", "")],
+    );
+    let mut blocks = 0;
+    for page in [files_under("", "md"), files_under("docs", "md")].concat() {
+        for block in std::fs::read_to_string(&page)
+            .unwrap()
+            .split("```toml\n")
+            .skip(1)
+            .map(|rest| rest.split("```").next().unwrap())
+        {
+            let is_keys_file = block.starts_with("[[keys]]");
+            site.write("keys.toml", if is_keys_file { block } else { "" });
+            let checked = Policy::parse(&site.path("tidegate.toml"), &site.file(if is_keys_file { "" } else { block }));
+            checked.unwrap_or_else(|mistakes| panic!("{}:\n{block}\n{mistakes}", page.display()));
+            blocks += 1;
+        }
+    }
+    assert!(blocks >= 10);
+}
+
+#[test]
+fn the_reference_names_every_key() {
+    let (schema, page) = (
+        serde_json::to_value(tidegate::config::schema()).unwrap(),
+        std::fs::read_to_string(repository("docs/configuration.md")).unwrap(),
+    );
+    let tables =
+        schema["definitions"].as_object().unwrap().values().filter_map(|table| table["properties"].as_object());
+    let is_named =
+        |key: &str| [format!("{key}`"), format!("{key} ="), format!("{key}]")].iter().any(|form| page.contains(form));
+    assert_eq!(tables.flat_map(|keys| keys.keys()).filter(|key| !is_named(key)).collect::<Vec<_>>(), [""; 0]);
+}

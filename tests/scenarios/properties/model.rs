@@ -1,0 +1,237 @@
+//! The gate against a naive model: random limits, plans, costs, refunds, reloads and pauses.
+
+use super::{ask, number, offline, policy};
+use rand::prelude::*;
+use std::collections::HashMap;
+use std::sync::Arc;
+use tidegate::caller::{Identity, digest};
+use tidegate::clock::{Clock, HOUR, SECOND, VirtualClock};
+use tidegate::gate::{Gate, Ticket};
+use tidegate::message::{Header, Headers};
+
+/// The virtual clock starts at this wall time, which is 50 minutes into an hour.
+const EPOCH: u64 = 500_000 * HOUR + 3000 * SECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Fixed,
+    Smooth,
+    Calendar,
+}
+
+#[derive(Clone, Debug)]
+struct Limit {
+    kind: Kind,
+    /// For the ordinary plan, and for "pro".
+    counts: [u64; 2],
+    period: u64,
+    burst: u64,
+    is_for_everyone: bool,
+    refunds: bool,
+}
+
+/// A window, or for a smooth limit a leaky bucket in which a unit is `period` drops.
+#[derive(Clone, Copy, Debug, Default)]
+struct Counter {
+    ends: u64,
+    spent: u64,
+    drops: u128,
+    leaks: u64,
+    seen: u64,
+}
+
+impl Limit {
+    fn random(random: &mut StdRng) -> Self {
+        let kind = *[Kind::Fixed, Kind::Smooth, Kind::Calendar].choose(random).unwrap();
+        let period = if kind == Kind::Calendar { HOUR } else { random.random_range(1..200) * SECOND };
+        let counts = [random.random_range(3..12), random.random_range(3..40)];
+        Self {
+            kind,
+            counts,
+            period,
+            burst: random.random_range(3..9),
+            is_for_everyone: random.random_ratio(1, 4),
+            refunds: random.random(),
+        }
+    }
+
+    fn table(&self, place: usize) -> String {
+        let (algorithm, seconds) = (format!("{:?}", self.kind).to_lowercase(), self.period / SECOND);
+        let [rate, pro] = self.counts.map(|count| format!("'{count}/{seconds}s'"));
+        let burst = if self.kind == Kind::Smooth { format!("burst = {}", self.burst) } else { String::new() };
+        let (per, refunds) = (
+            if self.is_for_everyone { "[]" } else { "'account'" },
+            if self.refunds { "refund_status = [500]" } else { "" },
+        );
+        format!(
+            "[limits.l{place}]\nalgorithm = '{algorithm}'\nrate = {rate}\nplans.pro = {pro}\nper = {per}\n{burst}\n{refunds}\n"
+        )
+    }
+
+    fn at(&self, mut counter: Counter, now: u64) -> Counter {
+        counter.drops = counter.drops.saturating_sub(u128::from(now - counter.seen) * u128::from(counter.leaks));
+        counter.spent = if now < counter.ends { counter.spent } else { 0 };
+        Counter { seen: now, ..counter }
+    }
+
+    fn remaining(&self, counter: Counter, plan: usize, now: u64) -> u64 {
+        match (self.kind, self.at(counter, now)) {
+            (Kind::Smooth, counter) => self.burst.saturating_sub(counter.drops.div_ceil(self.period.into()) as u64),
+            (_, counter) => self.counts[plan].saturating_sub(counter.spent),
+        }
+    }
+}
+
+fn file(limits: &[Limit]) -> String {
+    let names: Vec<_> = (0..limits.len()).map(|place| format!("l{place}")).collect();
+    let routes = (1..=3).map(|cost| format!("[[routes]]\npaths = '/{cost}'\ncost = {cost}\nlimits = {names:?}\n"));
+    routes.chain(limits.iter().enumerate().map(|(place, limit)| limit.table(place))).collect()
+}
+
+/// The keys `0`, `1` and `2` are of three accounts, and `3`, `4` and `5` of the same ones on the plan "pro".
+fn gate(limits: &[Limit], previous: &Gate, now: u64) -> Arc<Gate> {
+    let mut policy = policy(&file(limits));
+    for key in 0..6 {
+        let (hash, plan) = (digest(key.to_string().as_bytes()), (key >= 3).then(|| "pro".into()));
+        let identity =
+            Identity { key: Some(hash), account: Some((key % 3).to_string().into()), plan, ..Identity::default() };
+        policy.credentials.keys.insert(hash, Arc::new(identity));
+    }
+    Arc::new(Gate::new(Arc::new(policy), previous.core.clone(), Default::default(), Some(previous), now).unwrap())
+}
+
+#[test]
+fn the_gate_agrees_with_the_model_and_retry_after_is_true_and_not_a_second_too_long() {
+    let (mut refusals, mut refunds) = (0, 0);
+    for seed in 0..150 {
+        let (random, clock) = (&mut StdRng::seed_from_u64(seed), VirtualClock::at_wall(EPOCH));
+        let mut limits: Vec<_> = (0..random.random_range(1..4)).map(|_| Limit::random(random)).collect();
+        let mut gate = gate(&limits, &offline(""), 0);
+        let mut counters: HashMap<(usize, usize), Counter> = HashMap::new();
+        // Each with its cost and, for each limit, its counter and the end of the window that it was charged in.
+        let mut in_flight: Vec<(Ticket, u64, Vec<(usize, u64)>)> = Vec::new();
+        let mut retry = None;
+        for step in 0..300 {
+            let is_retry = retry.is_some();
+            let (key, cost) = retry.take().unwrap_or_else(|| {
+                clock.advance(*[0, 0, 0, 1, SECOND / 3, SECOND, 7 * SECOND].choose(random).unwrap());
+                (random.random_range(0..6usize), random.random_range(1..=3u64))
+            });
+            let (now, plan, text) = (clock.now(), key / 3, key.to_string());
+            let owner = |limit: &Limit| if limit.is_for_everyone { 9 } else { key % 3 };
+            let (ticket, reply) =
+                ask(&gate, &clock, 1, &format!("/{cost}"), &[Header { name: "x-api-key", value: text.as_bytes() }]);
+            let context = format!("seed {seed}, step {step}, {limits:?}");
+            let mut own: Vec<_> = limits
+                .iter()
+                .enumerate()
+                .map(|(place, limit)| limit.at(*counters.entry((place, owner(limit))).or_default(), now))
+                .collect();
+            let fit_at = |own: &[Counter], time| {
+                limits.iter().zip(own).all(|(limit, &counter)| {
+                    limit.remaining(Counter { leaks: limit.counts[plan], ..counter }, plan, time) >= cost
+                })
+            };
+            assert_eq!(reply.is_none(), fit_at(&own, now), "{context}");
+            assert!(!is_retry || reply.is_none(), "{context}");
+            for (limit, counter) in limits.iter().zip(&mut own) {
+                // A bucket leaks at the rate of the plan that last drew on it, or was refused by it.
+                if reply.is_none() || limit.remaining(*counter, plan, now) < cost {
+                    counter.leaks = limit.counts[plan];
+                }
+                if reply.is_none() {
+                    let opening = if limit.kind == Kind::Calendar {
+                        now + HOUR - (EPOCH + now) % HOUR
+                    } else {
+                        now + limit.period
+                    };
+                    counter.ends = if counter.spent == 0 { opening } else { counter.ends };
+                    (counter.spent, counter.drops) =
+                        (counter.spent + cost, counter.drops + u128::from(cost * limit.period));
+                }
+            }
+            for ((place, limit), (charge, &counter)) in limits.iter().enumerate().zip(ticket.charges().iter().zip(&own))
+            {
+                assert_eq!(ticket.shown(charge).remaining, limit.remaining(counter, plan, now), "{context}");
+                counters.insert((place, owner(limit)), counter);
+            }
+            match reply {
+                Some(reply) => {
+                    let wait = number(&reply.headers, "Retry-After").unwrap();
+                    assert!(wait >= number(&reply.headers, "RateLimit-Reset").unwrap(), "{context}");
+                    assert!(fit_at(&own, now + wait * SECOND) && !fit_at(&own, now + (wait - 1) * SECOND), "{context}");
+                    refusals += 1;
+                    if random.random_ratio(1, 5) {
+                        clock.advance(wait * SECOND);
+                        retry = Some((key, cost));
+                        continue;
+                    }
+                }
+                None => {
+                    let ends = |(limit, counter): (&Limit, &Counter)| match limit.kind {
+                        Kind::Smooth => (owner(limit), now + counter.drops.div_ceil(counter.leaks.into()) as u64),
+                        _ => (owner(limit), counter.ends),
+                    };
+                    in_flight.push((ticket, cost, limits.iter().zip(&own).map(ends).collect()));
+                }
+            }
+            if in_flight.len() > random.random_range(0..4) {
+                let (mut ticket, cost, charged) = in_flight.swap_remove(random.random_range(0..in_flight.len()));
+                let has_failed = random.random_ratio(1, 3);
+                ticket.settle_by(if has_failed { 500 } else { 200 }, Some(&Headers::new(&[])), &clock);
+                for ((place, limit), (owner, ends)) in
+                    limits.iter().enumerate().zip(charged).filter(|((_, limit), _)| limit.refunds && has_failed)
+                {
+                    let counter = counters.get_mut(&(place, owner)).unwrap();
+                    *counter = limit.at(*counter, now);
+                    counter.spent = counter.spent.saturating_sub(if counter.ends == ends { cost } else { 0 });
+                    let unpaid = u128::from(ends.saturating_sub(now)) * u128::from(counter.leaks);
+                    counter.drops = counter.drops.saturating_sub(u128::from(cost * limit.period).min(unpaid));
+                    refunds += 1;
+                }
+            }
+            if random.random_ratio(1, 60) {
+                limits
+                    .iter_mut()
+                    .filter(|limit| limit.kind != Kind::Smooth)
+                    .for_each(|limit| limit.counts[0] = random.random_range(3..12));
+                gate = self::gate(&limits, &gate, now);
+            }
+        }
+    }
+    assert!(refusals > 5000 && refunds > 2000, "{refusals} refusals, {refunds} refunds");
+}
+
+#[test]
+fn a_reload_moves_the_end_of_a_window_and_keeps_what_a_smooth_caller_owes() {
+    // Each case spends 5, is reloaded 20 seconds later, and asks again 50 seconds after that.
+    let cases = [
+        ("'5/min'", "'5/2min'", Some(50)),
+        ("'5/10s'", "'5/2min'", None),
+        ("'5/h'", "'5/min'", None),
+        ("'5/50s'\nalgorithm = 'smooth'", "'1/100s'\nalgorithm = 'smooth'", Some(250)),
+    ];
+    for (before, after, wait) in cases {
+        let file = |rate| crate::support::one_limit(&format!("rate = {rate}"));
+        let (clock, first) = (VirtualClock::default(), offline(&file(before)));
+        assert!((0..5).all(|_| ask(&first, &clock, 1, "/", &[]).1.is_none()));
+        clock.advance(20 * SECOND);
+        let second = Arc::new(
+            Gate::new(
+                Arc::new(policy(&file(after))),
+                first.core.clone(),
+                Default::default(),
+                Some(&first),
+                clock.now(),
+            )
+            .unwrap(),
+        );
+        clock.advance(50 * SECOND);
+        assert_eq!(second.core.counters.live(clock.now()), u64::from(wait.is_some()), "{before} to {after}");
+        assert_eq!(
+            ask(&second, &clock, 1, "/", &[]).1.and_then(|reply| number(&reply.headers, "Retry-After")),
+            wait,
+            "{before} to {after}"
+        );
+    }
+}

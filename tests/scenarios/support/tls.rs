@@ -1,0 +1,25 @@
+//! A certificate authority of the test's own.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    pub fn new() -> Self {
+        let mut wish = CertificateParams::default();
+        wish.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        wish.distinguished_name.push(DnType::CommonName, format!("test root {}", rand::random::<u32>()));
+        Self(CertifiedIssuer::self_signed(wish, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    /// The certificate and its key, in one PEM text.
+    pub fn issue(&self, name: &str) -> String {
+        let key = KeyPair::generate().unwrap();
+        CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &self.0).unwrap().pem()
+            + &key.serialize_pem()
+    }
+}
