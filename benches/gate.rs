@@ -1,0 +1,65 @@
+//! The whole gate: from a request's header lines to the bytes of both edited heads, on the real clock.
+
+mod common;
+
+use common::*;
+use futures_util::FutureExt;
+use std::hint::black_box;
+use std::sync::Arc;
+use tidegate::caller::digest;
+use tidegate::clock::{Clock, SystemClock};
+use tidegate::config::Policy;
+use tidegate::gate::{Gate, Ticket};
+use tidegate::message::{Header, Headers, Request};
+
+const REQUESTS: usize = 300_000;
+
+fn time(case: &str, file: &str, target: &str, credential: &str) {
+    let mut policy = Policy::parse(&support::repository("conf/tidegate.toml"), file).unwrap();
+    policy.credentials.keys.insert(digest(key(0).as_bytes()), Arc::new(tidegate::caller::Identity { account: Some("a".into()), ..Default::default() }));
+    let (gate, clock, mut out) = (Arc::new(Gate::offline(policy).unwrap()), SystemClock::starting_at(0), Vec::new());
+    let lines = [("Host", "matchai.co"), ("User-Agent", "curl/8"), ("Accept", "*/*"), ("X-Api-Key", credential)].map(|(name, value)| Header { name, value: value.as_bytes() });
+    let answer = [Header { name: "Content-Type", value: b"application/json" }, Header { name: "Content-Length", value: b"2" }];
+    let mut pass = |place: usize| {
+        let (headers, peer) = (Headers::new(black_box(&lines)), address(place % 1000).into());
+        let request = Request { method: "GET", target: black_box(target), host: b"matchai.co", headers, peer, tls: false, has_body: false };
+        let mut ticket = Ticket::plan(gate.clone(), &request, clock.now(), &clock);
+        out.clear();
+        let passage = async {
+            ticket.screen(&request, &clock).await?;
+            ticket.admit(&request, b"", &clock).await
+        };
+        match passage.now_or_never().unwrap() {
+            Ok(()) => {
+                ticket.edit_request(&request, &mut out);
+                ticket.settle(200, &Headers::new(black_box(&answer)), &clock, &mut out);
+            }
+            Err(reply) => out.extend(black_box(reply).headers),
+        }
+        black_box(&out);
+    };
+    let rounds = (0..7).map(|_| seconds(|| (0..REQUESTS).for_each(&mut pass)) * 1e9 / REQUESTS as f64);
+    row(&[case, &format!("{:.0}", median(rounds.collect()))]);
+}
+
+fn main() {
+    if !is_wanted("gate") {
+        return;
+    }
+    let shipped = std::fs::read_to_string(support::repository("conf/tidegate.toml")).unwrap();
+    let open = shipped.replace("/min", "000000/min").replace("burst = 5", "burst = 5000000");
+    let with_routes = |count: usize, rule: &dyn Fn(usize) -> String| {
+        let routes: String = (0..count).map(|place| format!("[[routes]]\nname = 'r{place}'\nlimits = 'api'\n{}\n", rule(place))).collect();
+        open.replacen("[[routes]]", &format!("{routes}[[routes]]"), 1)
+    };
+    let by_path = |place| format!("paths = ['/api/v{place}/*/items/**', '/**/*.e{place}']");
+    heading(&["The gate, on conf/tidegate.toml", "ns"]);
+    time("anonymous", &open, "/api/items/7?page=2", "");
+    time("with a key", &open, "/api/items/7?page=2", &key(0));
+    time("a page, by address and host", &open, "/docs/guide/llms.txt", "");
+    time("refused", &shipped, "/api/items/7?page=2", "");
+    time("1,000 more routes, by path", &with_routes(1000, &by_path), "/api/v999/x/items/7", &key(0));
+    time("1,000 more routes, by host", &with_routes(1000, &|place| format!("paths = '/api/**'\nhosts = 'h{place}.matchai.co'")), "/api/items/7", &key(0));
+    time("1,000 more routes, with a star inside a segment", &with_routes(1000, &|place| format!("paths = '/api/t{place}-*/**'")), "/api/t999-a/7", &key(0));
+    time("10,000 more routes, by path", &with_routes(10_000, &by_path), "/api/v9999/x/items/7", &key(0));
+}

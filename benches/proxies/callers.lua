@@ -1,0 +1,14 @@
+-- Requests from 100,000 callers, made beforehand so that wrk spends little on each.
+local requests, turn = {}, 0
+
+function init()
+  for caller = 0, 99999 do
+    local address = string.format('11.%d.%d.%d', caller % 256, math.floor(caller / 256) % 256, math.floor(caller / 65536))
+    requests[caller] = wrk.format(nil, nil, { Host = 'localhost', ['X-Forwarded-For'] = address })
+  end
+end
+
+function request()
+  turn = (turn + 7919) % 100000
+  return requests[turn]
+end

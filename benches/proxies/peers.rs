@@ -1,0 +1,182 @@
+//! The proxies, each set up to count requests, name the caller to the upstream and add limit headers.
+
+use crate::common::support::{Authority, Process, Redis, TOKEN, free_port, output, tool, wait_for_port};
+use crate::common::{keys, open_file};
+use rustix::thread::CpuSet;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use tempfile::TempDir;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    Plain,
+    /// By `X-Forwarded-For`.
+    Callers,
+    Keys,
+    /// Only tidegate reads the body.
+    Mcp,
+    Tls,
+    Refused,
+    /// By `X-Forwarded-For`, and each caller gets one request.
+    Flood,
+}
+
+pub struct Peer {
+    pub name: &'static str,
+    pub process: Process,
+    pub address: SocketAddr,
+    pub work: Work,
+    pub store: Option<Redis>,
+}
+
+impl Peer {
+    pub fn on_both_cores(self) -> Self {
+        output(&mut tool(&["taskset", "-apc", "0,1", &self.process.id().to_string()]));
+        self
+    }
+}
+
+pub fn cores(numbers: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    numbers.iter().for_each(|&core| set.set(core));
+    set
+}
+
+pub struct Rig {
+    directory: TempDir,
+    upstream: SocketAddr,
+    _upstream: Process,
+}
+
+fn nginx_file(http: &str) -> String {
+    format!(
+        "daemon off; master_process off; pid nginx.pid; error_log stderr crit; worker_rlimit_nofile 16384; events {{ worker_connections 8192; }}
+         http {{ keepalive_requests 1000000000; client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .; {http} }}"
+    )
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let answers = r#"default_type application/json; location / { return 200 '{"ok":true}'; } location /large { root .; sendfile on; }"#;
+        let files = [
+            ("upstream.conf", nginx_file(&format!("access_log off; server {{ listen 127.0.0.1:{port} backlog=4096; {answers} }}"))),
+            ("large", "x".repeat(1 << 20)),
+            ("own.pem", Authority::new().issue("localhost")),
+            ("keys.toml", keys(1)),
+            ("admin.token", TOKEN.into()),
+        ];
+        files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
+        let upstream = Process::start(tool(&["nginx", "-p", ".", "-c", "upstream.conf"]).current_dir(&directory));
+        wait_for_port(port);
+        Self { directory, upstream: ([127, 0, 0, 1], port).into(), _upstream: upstream }
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> PathBuf {
+        std::fs::write(self.path(name), text).unwrap();
+        self.path(name)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// `file` is given the port. Its path ends the command.
+    pub fn start(&self, name: &'static str, work: Work, command: &[&str], ending: &str, file: impl FnOnce(u16) -> String) -> Peer {
+        let port = free_port();
+        let path = self.write(&format!("{port}.{ending}"), &file(port));
+        let process = Process::start(tool(&["taskset", "-c", "0"]).args(command).arg(path).current_dir(&self.directory));
+        wait_for_port(port);
+        Peer { name, process, address: ([127, 0, 0, 1], port).into(), work, store: None }
+    }
+
+    /// nginx cannot say what remains, so its headers hold constants.
+    pub fn nginx(&self, work: Work, log: &str) -> Peer {
+        let (upstream, log) = (self.upstream, if log.is_empty() { "access_log off;" } else { log });
+        let key = match work {
+            Work::Callers | Work::Flood => "$http_x_forwarded_for",
+            Work::Keys => "$http_authorization",
+            _ => "$binary_remote_addr",
+        };
+        let (rate, burst) = if matches!(work, Work::Refused | Work::Flood) { ("1r/m", "") } else { ("1000000r/s", "burst=1000000 nodelay") };
+        let tls = if work == Work::Tls { "ssl; ssl_protocols TLSv1.3; ssl_certificate own.pem; ssl_certificate_key own.pem" } else { "" };
+        let headers = ["-Limit 1000000000", "-Remaining 999999999", "-Reset 60", r#"-Policy '"limit";q=1000000000;w=60'"#, r#" '"limit";r=999999999;t=60'"#];
+        let headers = headers.map(|rest| format!("add_header RateLimit{rest} always;")).concat();
+        self.start("nginx", work, &["nginx", "-p", ".", "-c"], "conf", |port| {
+            nginx_file(&format!(
+                "{log} limit_req_zone {key} zone=z:64m rate={rate}; limit_req_status 429;
+                 upstream u {{ server {upstream}; keepalive 128; keepalive_requests 1000000000; }}
+                 server {{ listen 127.0.0.1:{port} backlog=4096 {tls}; location / {{ limit_req zone=z {burst}; {headers}
+                   proxy_pass http://u; proxy_http_version 1.1; proxy_set_header Connection ''; proxy_set_header Host $host;
+                   proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;
+                   proxy_buffers 16 64k; proxy_max_temp_file_size 0; }} }}"
+            ))
+        })
+    }
+
+    pub fn haproxy(&self, work: Work) -> Peer {
+        let (kind, key) = match work {
+            Work::Callers | Work::Flood => ("ip", "req.hdr_ip(x-forwarded-for)"),
+            Work::Keys => ("string len 64", "req.hdr(authorization)"),
+            _ => ("ip", "src"),
+        };
+        let (most, tls, upstream) = (if matches!(work, Work::Refused | Work::Flood) { 1 } else { 1_000_000_000 }, if work == Work::Tls { "ssl crt own.pem" } else { "" }, self.upstream);
+        let left = "%[sc_http_req_rate(0),neg,add(1000000000)]";
+        let headers = ["-Limit 1000000000", &format!("-Remaining {left}"), "-Reset 60", r#"-Policy '"limit";q=1000000000;w=60'"#, &format!(r#" '"limit";r={left};t=60'"#)];
+        let headers = headers.map(|rest| format!(" http-after-response add-header RateLimit{rest}\n")).concat();
+        self.start("HAProxy", work, &["haproxy", "-db", "-f"], "cfg", |port| {
+            format!(
+                "global\n nbthread 1\n maxconn 6000\ndefaults\n mode http\n timeout connect 5s\n timeout client 60s\n timeout server 60s\n\
+                 listen l\n bind 127.0.0.1:{port} {tls}\n option forwardfor\n option splice-response\n http-reuse always\n\
+                 stick-table type {kind} size 1m expire 60s store http_req_rate(60s)\n http-request track-sc0 {key}\n\
+                 http-request return status 429 content-type text/plain string refused if {{ sc_http_req_rate(0) gt {most} }}\n\
+                 http-request add-header X-Forwarded-Proto http\n{headers} server u {upstream}\n"
+            )
+        })
+    }
+
+    /// `server` holds keys of `[server]`, and `tables` whole tables.
+    pub fn tidegate_file(&self, work: Work, server: &str, tables: &str, port: u16) -> String {
+        let (limit, route) = match work {
+            Work::Keys => ("per = 'key'", ""),
+            Work::Mcp => ("", "mcp = {}"),
+            Work::Refused | Work::Flood => ("rate = '1/h'", ""),
+            _ => ("", ""),
+        };
+        let tls = if work == Work::Tls { "\ntls = [{ cert = 'own.pem', key = 'own.pem' }]" } else { "" };
+        let file = open_file(&format!("http://{}", self.upstream), &format!("watch = false\n{server}"), limit, route);
+        file.replace("address = '127.0.0.1:0'", &format!("address = '127.0.0.1:{port}'{tls}")) + tables
+    }
+
+    pub fn tidegate(&self, work: Work, server: &str, tables: &str) -> Peer {
+        let peer = self.start("tidegate", work, &[env!("CARGO_BIN_EXE_tidegate"), "run", "-c"], "toml", |port| self.tidegate_file(work, server, tables, port));
+        peer.process.wait_for("INFO ready");
+        peer
+    }
+
+    pub fn bare(&self) -> Peer {
+        let (port, own) = (free_port(), std::env::current_exe().unwrap());
+        let process = Process::start(tool(&["taskset", "-c", "0"]).arg(own).env(crate::bare::VARIABLE, format!("127.0.0.1:{port} {}", self.upstream)));
+        wait_for_port(port);
+        Peer { name: "bare Pingora", process, address: ([127, 0, 0, 1], port).into(), work: Work::Plain, store: None }
+    }
+
+    /// `None` where `traefik` is not on the path.
+    pub fn traefik(&self, work: Work, store: &Redis) -> Option<Peer> {
+        tool(&["traefik", "version"]).output().ok()?;
+        let rate = if matches!(work, Work::Refused | Work::Flood) { "average = 1\nperiod = '1h'\nburst = 1" } else { "average = 1000000\nburst = 1000000" };
+        let by = if work == Work::Callers { "sourceCriterion.requestHeaderName = 'X-Forwarded-For'" } else { "" };
+        let routes = format!(
+            "[http.routers.all]\nrule = 'PathPrefix(`/`)'\nservice = 'u'\nmiddlewares = ['limit']\n[[http.services.u.loadBalancer.servers]]\nurl = 'http://{}'\n\
+             [http.middlewares.limit.rateLimit]\n{rate}\n{by}\nredis.endpoints = ['127.0.0.1:{}']\n",
+            self.upstream, store.port
+        );
+        let routes = self.write("routes.toml", &routes);
+        let quiet = "global = { checkNewVersion = false, sendAnonymousUsage = false }";
+        let peer = self.start("Traefik", work, &["traefik", "--configFile"], "toml", |port| {
+            format!("{quiet}\nproviders.file.filename = {routes:?}\n[entryPoints.web]\naddress = '127.0.0.1:{port}'\nforwardedHeaders.insecure = true\n")
+        });
+        crate::common::support::sleep(3000);
+        Some(peer)
+    }
+}
