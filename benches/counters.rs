@@ -18,7 +18,9 @@ const ROUNDS: usize = 5;
 
 /// Nanoseconds for each charge on each thread.
 fn time(order: &[IpAddr], threads: usize, charge: impl Fn(&IpAddr) -> bool + Sync) -> f64 {
-    let run = |thread: usize| order.iter().cycle().skip(thread * CHARGES / 2).take(CHARGES).all(|caller| charge(black_box(caller)));
+    let run = |thread: usize| {
+        order.iter().cycle().skip(thread * CHARGES / 2).take(CHARGES).all(|caller| charge(black_box(caller)))
+    };
     seconds(|| assert!(support::at_once(threads, run).iter().all(|&passed| passed))) * 1e9 / CHARGES as f64
 }
 
@@ -31,15 +33,33 @@ fn main() {
     for (callers, threads) in [1, 10_000, 1_000_000].into_iter().flat_map(|callers| [(callers, 1), (callers, 2)]) {
         let mut random = StdRng::seed_from_u64(1);
         let order: Vec<IpAddr> = (0..CHARGES).map(|_| address(random.random_range(0..callers)).into()).collect();
-        let theirs = governor::RateLimiter::dashmap_with_clock(governor::Quota::per_hour(NonZeroU32::MAX), FakeRelativeClock::default());
+        let theirs = governor::RateLimiter::dashmap_with_clock(
+            governor::Quota::per_hour(NonZeroU32::MAX),
+            FakeRelativeClock::default(),
+        );
         let ours = [Algorithm::Fixed, Algorithm::Smooth].map(|algorithm| {
-            let (counters, clock, hasher) = (Counters::new(1_000_000, Secret::random()).unwrap(), VirtualClock::default(), KeyHasher::new(rand::random()));
+            let (counters, clock, hasher) = (
+                Counters::new(1_000_000, Secret::random()).unwrap(),
+                VirtualClock::default(),
+                KeyHasher::new(rand::random()),
+            );
             let quota = counters.quota(1, Rate::new(algorithm, u32::MAX.into(), HOUR)).unwrap();
-            move |caller: &IpAddr| counters.charge(hasher.key_of(&Address::from(*caller).octets()), black_box(&quota), 1, clock.now()).is_ok()
+            move |caller: &IpAddr| {
+                counters
+                    .charge(hasher.key_of(&Address::from(*caller).octets()), black_box(&quota), 1, clock.now())
+                    .is_ok()
+            }
         });
-        let round = |_| [time(&order, threads, |caller| theirs.check_key(caller).is_ok()), time(&order, threads, &ours[0]), time(&order, threads, &ours[1])];
+        let round = |_| {
+            [
+                time(&order, threads, |caller| theirs.check_key(caller).is_ok()),
+                time(&order, threads, &ours[0]),
+                time(&order, threads, &ours[1]),
+            ]
+        };
         let rounds: Vec<_> = (0..=ROUNDS).map(round).skip(1).collect();
-        let [governor, fixed, smooth] = [0, 1, 2].map(|place| median(rounds.iter().map(|round| round[place]).collect()));
+        let [governor, fixed, smooth] =
+            [0, 1, 2].map(|place| median(rounds.iter().map(|round| round[place]).collect()));
         let ratio = *ratios.push_mut(governor / fixed.max(smooth));
         println!("| {callers} | {threads} | {governor:.1} | {fixed:.1} | {smooth:.1} | {ratio:.2} |");
     }

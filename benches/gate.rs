@@ -6,7 +6,7 @@ use common::*;
 use futures_util::FutureExt;
 use std::hint::black_box;
 use std::sync::Arc;
-use tidegate::caller::digest;
+use tidegate::caller::{Identity, digest};
 use tidegate::clock::{Clock, SystemClock};
 use tidegate::config::Policy;
 use tidegate::gate::{Gate, Ticket};
@@ -16,13 +16,24 @@ const REQUESTS: usize = 300_000;
 
 fn time(case: &str, file: &str, target: &str, credential: &str) {
     let mut policy = Policy::parse(&support::repository("conf/tidegate.toml"), file).unwrap();
-    policy.credentials.keys.insert(digest(key(0).as_bytes()), Arc::new(tidegate::caller::Identity { account: Some("a".into()), ..Default::default() }));
+    let identity = Identity { key: Some(digest(key(0).as_bytes())), account: Some("a".into()), ..Identity::default() };
+    policy.credentials.keys = [identity].into_iter().collect();
     let (gate, clock, mut out) = (Arc::new(Gate::offline(policy).unwrap()), SystemClock::starting_at(0), Vec::new());
-    let lines = [("Host", "matchai.co"), ("User-Agent", "curl/8"), ("Accept", "*/*"), ("X-Api-Key", credential)].map(|(name, value)| Header { name, value: value.as_bytes() });
-    let answer = [Header { name: "Content-Type", value: b"application/json" }, Header { name: "Content-Length", value: b"2" }];
+    let lines = [("Host", "matchai.co"), ("User-Agent", "curl/8"), ("Accept", "*/*"), ("X-Api-Key", credential)]
+        .map(|(name, value)| Header { name, value: value.as_bytes() });
+    let answer =
+        [Header { name: "Content-Type", value: b"application/json" }, Header { name: "Content-Length", value: b"2" }];
     let mut pass = |place: usize| {
         let (headers, peer) = (Headers::new(black_box(&lines)), address(place % 1000).into());
-        let request = Request { method: "GET", target: black_box(target), host: b"matchai.co", headers, peer, tls: false, has_body: false };
+        let request = Request {
+            method: "GET",
+            target: black_box(target),
+            host: b"matchai.co",
+            headers,
+            peer,
+            tls: false,
+            has_body: false,
+        };
         let mut ticket = Ticket::plan(gate.clone(), &request, clock.now(), &clock);
         out.clear();
         let passage = async {
@@ -49,7 +60,9 @@ fn main() {
     let shipped = std::fs::read_to_string(support::repository("conf/tidegate.toml")).unwrap();
     let open = shipped.replace("/min", "000000/min").replace("burst = 5", "burst = 5000000");
     let with_routes = |count: usize, rule: &dyn Fn(usize) -> String| {
-        let routes: String = (0..count).map(|place| format!("[[routes]]\nname = 'r{place}'\nlimits = 'api'\n{}\n", rule(place))).collect();
+        let routes: String = (0..count)
+            .map(|place| format!("[[routes]]\nname = 'r{place}'\nlimits = 'api'\n{}\n", rule(place)))
+            .collect();
         open.replacen("[[routes]]", &format!("{routes}[[routes]]"), 1)
     };
     let by_path = |place| format!("paths = ['/api/v{place}/*/items/**', '/**/*.e{place}']");
@@ -59,7 +72,17 @@ fn main() {
     time("a page, by address and host", &open, "/docs/guide/llms.txt", "");
     time("refused", &shipped, "/api/items/7?page=2", "");
     time("1,000 more routes, by path", &with_routes(1000, &by_path), "/api/v999/x/items/7", &key(0));
-    time("1,000 more routes, by host", &with_routes(1000, &|place| format!("paths = '/api/**'\nhosts = 'h{place}.matchai.co'")), "/api/items/7", &key(0));
-    time("1,000 more routes, with a star inside a segment", &with_routes(1000, &|place| format!("paths = '/api/t{place}-*/**'")), "/api/t999-a/7", &key(0));
+    time(
+        "1,000 more routes, by host",
+        &with_routes(1000, &|place| format!("paths = '/api/**'\nhosts = 'h{place}.matchai.co'")),
+        "/api/items/7",
+        &key(0),
+    );
+    time(
+        "1,000 more routes, with a star inside a segment",
+        &with_routes(1000, &|place| format!("paths = '/api/t{place}-*/**'")),
+        "/api/t999-a/7",
+        &key(0),
+    );
     time("10,000 more routes, by path", &with_routes(10_000, &by_path), "/api/v9999/x/items/7", &key(0));
 }

@@ -10,7 +10,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 fn site(server: &str, limit: &str, route: &str, keys: &str) -> Site {
     let site = Site::prepare(Upstream::start(), "", &[("keys.toml", keys)]);
-    site.write("tidegate.toml", open_file(&site.upstream.url(), &format!("watch = false\nadmin_token_file = 'admin.token'\n{server}"), limit, route));
+    site.write(
+        "tidegate.toml",
+        open_file(
+            &site.upstream.url(),
+            &format!("watch = false\nadmin_token_file = 'admin.token'\n{server}"),
+            limit,
+            route,
+        ),
+    );
     site
 }
 
@@ -19,12 +27,32 @@ fn milliseconds(work: impl FnOnce()) -> String {
 }
 
 fn loading() {
-    heading(&["Milliseconds", "`check`", "Start", "Reload", "Slowest request during the reload", "Scrape", "Resident MB"]);
-    let overrides = |count| format!("per = 'account'\noverrides = [{}]", (0..count).map(|place| format!("{{ account = 'a{place}', rate = '{}/min' }},\n", 1 + place % 500)).collect::<String>());
-    let routes = |count| (0..count).map(|place| format!("[[routes]]\nname = 'r{place}'\npaths = '/v{place}/*/items/**'\nlimits = 'l{place}'\n[limits.l{place}]\nrate = '9/min'\n")).collect::<String>();
+    heading(&[
+        "Milliseconds",
+        "`check`",
+        "Start",
+        "Reload",
+        "Slowest request during the reload",
+        "Scrape",
+        "Resident MB",
+    ]);
+    let overrides = |count| {
+        format!(
+            "per = 'account'\noverrides = [{}]",
+            (0..count)
+                .map(|place| format!("{{ account = 'a{place}', rate = '{}/min' }},\n", 1 + place % 500))
+                .collect::<String>()
+        )
+    };
+    let routes = |count| {
+        (0..count).map(|place| format!("[[routes]]\nname = 'r{place}'\npaths = '/v{place}/*/items/**'\nlimits = 'l{place}'\n[limits.l{place}]\nrate = '9/min'\n")).collect::<String>()
+    };
     let with_routes = |count| {
         let site = site("", "", &routes(count), "");
-        site.write("tidegate.toml", std::fs::read_to_string(site.path("tidegate.toml")).unwrap().replace("'/**'", "'/'"));
+        site.write(
+            "tidegate.toml",
+            std::fs::read_to_string(site.path("tidegate.toml")).unwrap().replace("'/**'", "'/'"),
+        );
         site
     };
     let cases: [(&str, &dyn Fn() -> Site); 7] = [
@@ -38,11 +66,15 @@ fn loading() {
     ];
     for (case, site) in cases {
         let mut site = site();
-        let (check, start) = (milliseconds(|| _ = output(&mut site.command(&["check"]))), milliseconds(|| site.launch(tidegate())));
+        let (check, start) =
+            (milliseconds(|| _ = output(&mut site.command(&["check"]))), milliseconds(|| site.launch(tidegate())));
         let (is_done, mut client) = (AtomicBool::new(false), site.connect());
         let (reload, slowest) = std::thread::scope(|scope| {
             let traffic = scope.spawn(|| {
-                let times = (0..100_000).take_while(|_| !is_done.load(Relaxed)).inspect(|_| sleep(1)).map(|_| seconds(|| _ = client.send(&get("/"))));
+                let times = (0..100_000)
+                    .take_while(|_| !is_done.load(Relaxed))
+                    .inspect(|_| sleep(1))
+                    .map(|_| seconds(|| _ = client.send(&get("/"))));
                 times.fold(0.0, f64::max)
             });
             site.process().signal(Signal::HUP);
@@ -52,29 +84,70 @@ fn loading() {
             (reload, traffic.join().unwrap())
         });
         let scrape = milliseconds(|| _ = site.admin(&get("/metrics")));
-        row(&[case, &check, &start, &reload, &format!("{:.0}", slowest * 1e3), &scrape, &(site.process().memory("VmRSS") / 1_000_000).to_string()]);
+        row(&[
+            case,
+            &check,
+            &start,
+            &reload,
+            &format!("{:.0}", slowest * 1e3),
+            &scrape,
+            &(site.process().memory("VmRSS") / 1_000_000).to_string(),
+        ]);
     }
 }
 
 fn callers() {
-    heading(&["Live callers", "µs a request", "Evicted", "Scrape, ms", "`top`, ms", "Stop and save, ms", "Start and restore, ms", "Resident MB"]);
-    for (callers, max_keys) in [(100_000, 1_000_000), (1_000_000, 1_000_000), (10_000_000, 10_000_000), (10_000_000, 1_000_000)] {
+    heading(&[
+        "Live callers",
+        "µs a request",
+        "Evicted",
+        "Scrape, ms",
+        "`top`, ms",
+        "Stop and save, ms",
+        "Start and restore, ms",
+        "Resident MB",
+    ]);
+    for (callers, max_keys) in
+        [(100_000, 1_000_000), (1_000_000, 1_000_000), (10_000_000, 10_000_000), (10_000_000, 1_000_000)]
+    {
         // The guard counts each caller, and the route then turns the request away, so no upstream slows the run.
-        let mut site = site(&format!("state_dir = 'state'\nmax_keys = {max_keys}\nlimits = 'guard'"), "rate = '1/h'\nper = []", "[limits.guard]\nrate = '9/h'", "").started();
+        let mut site = site(
+            &format!("state_dir = 'state'\nmax_keys = {max_keys}\nlimits = 'guard'"),
+            "rate = '1/h'\nper = []",
+            "[limits.guard]\nrate = '9/h'",
+            "",
+        )
+        .started();
         let mut client = site.connect();
         let each = seconds(|| {
             for first in (0..callers).step_by(100) {
-                client.write((first..first + 100).map(|place| format!("HEAD / HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: {}\r\n\r\n", address(place))).collect::<String>());
+                client.write(
+                    (first..first + 100)
+                        .map(|place| {
+                            format!("HEAD / HTTP/1.1\r\nHost: a\r\nX-Forwarded-For: {}\r\n\r\n", address(place))
+                        })
+                        .collect::<String>(),
+                );
                 (0..100).for_each(|_| _ = client.head());
             }
         });
-        let (scrape, top) = (milliseconds(|| _ = site.admin(&get("/metrics"))), milliseconds(|| _ = site.ask(&["top"])));
+        let (scrape, top) =
+            (milliseconds(|| _ = site.admin(&get("/metrics"))), milliseconds(|| _ = site.ask(&["top"])));
         let (evicted, resident) = (site.metric("keys_evicted_total"), site.process().memory("VmRSS") / 1_000_000);
         client.send(&get("/"));
         drop(client);
         let (stop, start) = (milliseconds(|| site.stop()), milliseconds(|| site.launch(tidegate())));
         assert_eq!(site.metric("keys") + evicted, callers as u64 + 2);
-        row(&[&format!("{callers}, `max_keys = {max_keys}`"), &format!("{:.1}", each * 1e6 / callers as f64), &evicted.to_string(), &scrape, &top, &stop, &start, &resident.to_string()]);
+        row(&[
+            &format!("{callers}, `max_keys = {max_keys}`"),
+            &format!("{:.1}", each * 1e6 / callers as f64),
+            &evicted.to_string(),
+            &scrape,
+            &top,
+            &stop,
+            &start,
+            &resident.to_string(),
+        ]);
     }
 }
 
@@ -90,29 +163,45 @@ fn bodies() {
     ];
     let time = |request: &Request| {
         let (bytes, mut client) = (request.bytes(), site.connect());
-        format!("{:.2}", median((0..9).map(|_| seconds(|| assert_eq!(client.write(&bytes).answer().status, 200)) * 1e3).collect()))
+        format!(
+            "{:.2}",
+            median((0..9).map(|_| seconds(|| assert_eq!(client.write(&bytes).answer().status, 200)) * 1e3).collect())
+        )
     };
     for (case, request) in shapes {
         let [small, medium, large] = [80_000, 800_000, 8_000_000].map(|size| time(&request(size)));
         row(&[case, &small, &medium, &large]);
     }
     heading(&["A request with a doubtful path, ms", "600 B", "6 KB", "60 KB"]);
-    let [small, medium, large] = [100, 1000, 10_000].map(|times| time(&post(&"/a\\..;".repeat(times), call("1".into()))));
+    let [small, medium, large] =
+        [100, 1000, 10_000].map(|times| time(&post(&"/a\\..;".repeat(times), call("1".into()))));
     row(&["read in eight ways", &small, &medium, &large]);
 }
 
 fn replays() {
     heading(&["`replay` on conf/tidegate.toml", "Million lines a second", "Peak MB"]);
-    for (format, lines, callers) in [("combined", 1_000_000, 10_000), ("combined", 10_000_000, 10_000), ("combined", 10_000_000, 5_000_000), ("tidegate", 3_000_000, 10_000), ("Caddy", 3_000_000, 10_000)] {
+    for (format, lines, callers) in [
+        ("combined", 1_000_000, 10_000),
+        ("combined", 10_000_000, 10_000),
+        ("combined", 10_000_000, 5_000_000),
+        ("tidegate", 3_000_000, 10_000),
+        ("Caddy", 3_000_000, 10_000),
+    ] {
         let directory = tempfile::tempdir().unwrap();
         let mut log = std::io::BufWriter::new(std::fs::File::create(directory.path().join("log")).unwrap());
         let mut random: rand::rngs::StdRng = rand::SeedableRng::seed_from_u64(1);
         for line in 0..lines {
             // A few callers send much, and a tenth of the lines are up to two seconds late.
-            let [who, late]: [usize; 2] = [rand::RngExt::random_range(&mut random, 0..callers), rand::RngExt::random_range(&mut random, 0..30)];
+            let [who, late]: [usize; 2] =
+                [rand::RngExt::random_range(&mut random, 0..callers), rand::RngExt::random_range(&mut random, 0..30)];
             let caller = address(if line % 8 == 0 { who % 20 } else { who });
-            let time = jiff::Timestamp::from_second((1_800_000_000 + line / 500 - if late < 3 { late } else { 0 }) as i64).unwrap();
-            let (path, agent) = (["/api/items/7", "/docs/a.md", "/ask", "/index.html"][who % 4], "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 Chrome/131.0.0.0");
+            let time =
+                jiff::Timestamp::from_second((1_800_000_000 + line / 500 - if late < 3 { late } else { 0 }) as i64)
+                    .unwrap();
+            let (path, agent) = (
+                ["/api/items/7", "/docs/a.md", "/ask", "/index.html"][who % 4],
+                "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 Chrome/131.0.0.0",
+            );
             match format {
                 "combined" => writeln!(log, r#"{caller} - - [{}] "GET {path}?page={line} HTTP/1.1" 200 512 "-" "{agent}""#, time.strftime("%d/%b/%Y:%H:%M:%S +0000")),
                 "tidegate" => writeln!(log, r#"{{"time":"{time}","request_id":"req_0123456789abcdef","address":"{caller}","method":"GET","host":"matchai.co","path":"{path}","route":"api","verdict":"allowed","status":200,"upstream_us":900,"duration_us":950}}"#),
@@ -124,14 +213,30 @@ fn replays() {
         let mut command = tool(&["time", "-f", "peak %M", env!("CARGO_BIN_EXE_tidegate"), "replay", "--json", "-c"]);
         command.arg(repository("conf/tidegate.toml")).arg(directory.path().join("log"));
         let mut report = String::new();
-        let taken = median((0..3).map(|_| seconds(|| report = command.output().map(|ran| String::from_utf8([ran.stdout, ran.stderr].concat()).unwrap()).unwrap())).collect());
+        let taken = median(
+            (0..3)
+                .map(|_| {
+                    seconds(|| {
+                        report = command
+                            .output()
+                            .map(|ran| String::from_utf8([ran.stdout, ran.stderr].concat()).unwrap())
+                            .unwrap()
+                    })
+                })
+                .collect(),
+        );
         assert_has(&report, &format!("\"requests\": {lines},"));
         let peak = report.rsplit("peak ").next().unwrap().trim().parse::<u64>().unwrap() / 1000;
-        row(&[&format!("{format}, {lines} lines of {callers} callers"), &format!("{:.2}", lines as f64 / taken / 1e6), &peak.to_string()]);
+        row(&[
+            &format!("{format}, {lines} lines of {callers} callers"),
+            &format!("{:.2}", lines as f64 / taken / 1e6),
+            &peak.to_string(),
+        ]);
     }
 }
 
 fn main() {
-    let parts: [(&str, fn()); 4] = [("scale: loading", loading), ("scale: live", callers), ("scale: bodies", bodies), ("scale: replay", replays)];
+    let parts: [(&str, fn()); 4] =
+        [("scale: loading", loading), ("scale: live", callers), ("scale: bodies", bodies), ("scale: replay", replays)];
     parts.into_iter().filter(|(name, _)| is_wanted(name)).for_each(|(_, part)| part());
 }

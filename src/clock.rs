@@ -1,7 +1,8 @@
 //! Time as a parameter. The gate is handed a [`Clock`], so tests and `replay` run on a virtual one.
 
+use rustix::time::ClockId;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 /// Nanoseconds: a span, or a reading of a clock.
 pub type Nanos = u64;
@@ -34,27 +35,45 @@ pub fn seconds(span: Nanos) -> u64 {
 pub struct SystemClock {
     started: Instant,
     origin: Nanos,
+    /// What to add to the kernel's reading.
+    offset: Nanos,
+}
+
+/// `Instant` would do, but taking one from another costs as much again as reading the clock.
+#[inline]
+fn read(clock: ClockId) -> Nanos {
+    let time = rustix::time::clock_gettime(clock);
+    time.tv_sec as u64 * SECOND + time.tv_nsec as u64
 }
 
 impl SystemClock {
     /// A clock that reads `origin` now. A restart carries on from the reading in the state file.
     pub fn starting_at(origin: Nanos) -> Self {
-        Self { started: Instant::now(), origin }
+        // The coarse reading lags, and this keeps it from ever lying before the origin.
+        let offset = origin.wrapping_sub(read(ClockId::MonotonicCoarse));
+        let origin = read(ClockId::Monotonic).wrapping_add(offset);
+        Self { started: Instant::now(), origin, offset }
     }
 
     pub fn instant(&self, reading: Nanos) -> Instant {
         self.started + Duration::from_nanos(reading.saturating_sub(self.origin))
+    }
+
+    /// Up to a few milliseconds behind, and much cheaper. It is for the start of a long timeout.
+    #[inline]
+    pub fn roughly_now(&self) -> Nanos {
+        read(ClockId::MonotonicCoarse).wrapping_add(self.offset)
     }
 }
 
 impl Clock for SystemClock {
     #[inline]
     fn now(&self) -> Nanos {
-        self.origin + nanos(self.started.elapsed())
+        read(ClockId::Monotonic).wrapping_add(self.offset)
     }
 
     fn wall(&self) -> Nanos {
-        SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, nanos)
+        read(ClockId::Realtime)
     }
 
     async fn sleep(&self, span: Nanos) {

@@ -112,9 +112,8 @@ fn matches(rule: Rule, request: &Request) -> bool {
     let (router, mut literal) = (Router::new(vec![rule]), None);
     let host = HostName::new(request.host);
     if let Ok(spelling) = Spelling::of(request.path()) {
-        spelling.each_reading(|segments| {
-            _ = literal.get_or_insert_with(|| router.find(&host, segments, |_| true).is_some())
-        });
+        spelling
+            .each_reading(|reading| _ = literal.get_or_insert_with(|| router.find(&host, reading, |_| true).is_some()));
     }
     literal == Some(true)
 }

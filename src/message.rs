@@ -2,7 +2,6 @@
 
 use crate::caller::Address;
 pub use httparse::Header;
-use smallvec::SmallVec;
 
 #[derive(Debug)]
 pub struct Request<'a> {
@@ -155,18 +154,26 @@ pub fn is_alike(name: &[u8], lowercase: &str) -> bool {
 #[derive(Debug)]
 pub struct Headers<'a> {
     lines: &'a [Header<'a>],
-    fields: SmallVec<[Field; 32]>,
+    /// Those of the first lines. A message with more has the rest recognised again at each use.
+    fields: [Field; 32],
+    /// For each field, its first line.
+    first: [u16; 32],
     present: u32,
+    repeated: u32,
 }
 
 impl<'a> Headers<'a> {
     #[inline]
     pub fn new(lines: &'a [Header<'a>]) -> Self {
-        let mut headers = Self { lines, fields: SmallVec::new(), present: 0 };
-        for line in lines {
+        let mut headers = Self { lines, fields: [Field::Other; 32], first: [0; 32], present: 0, repeated: 0 };
+        for (place, line) in lines.iter().enumerate().rev() {
             let field = Field::of(line.name);
+            headers.repeated |= headers.present & 1 << field as u32;
             headers.present |= 1 << field as u32;
-            headers.fields.push(field);
+            headers.first[field as usize] = place as u16;
+            if let Some(known) = headers.fields.get_mut(place) {
+                *known = field;
+            }
         }
         headers
     }
@@ -177,19 +184,41 @@ impl<'a> Headers<'a> {
     }
 
     #[inline]
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (Field, &'a Header<'a>)> + use<'a, '_> {
-        self.fields.iter().copied().zip(self.lines)
+    pub fn has_several(&self, field: Field) -> bool {
+        self.repeated & 1 << field as u32 != 0
     }
 
     #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (Field, &'a Header<'a>)> + use<'a, '_> {
+        self.lines
+            .iter()
+            .enumerate()
+            .map(|(place, line)| (self.fields.get(place).copied().unwrap_or_else(|| Field::of(line.name)), line))
+    }
+
     pub fn all(&self, field: Field) -> impl Iterator<Item = &'a [u8]> + use<'a, '_> {
-        let lines = if self.has(field) { self.lines } else { &[] };
-        lines.iter().zip(&self.fields).filter(move |(_, each)| **each == field).map(|(line, _)| line.value)
+        let several = self
+            .has_several(field)
+            .then(|| self.iter().filter(move |(each, _)| *each == field).map(|(_, line)| line.value));
+        self.first(field).filter(|_| several.is_none()).into_iter().chain(several.into_iter().flatten())
     }
 
     #[inline]
     pub fn first(&self, field: Field) -> Option<&'a [u8]> {
-        self.all(field).next()
+        self.has(field).then(|| self.lines[usize::from(self.first[field as usize])].value)
+    }
+
+    /// Whether `Connection` says anything but `keep-alive`.
+    #[inline]
+    pub fn has_connection_options(&self) -> bool {
+        let is_usual =
+            |value: &[u8]| <&[u8; 10]>::try_from(value).is_ok_and(|value| value.eq_ignore_ascii_case(b"keep-alive"));
+        self.has_several(Field::Connection) || self.first(Field::Connection).is_some_and(|value| !is_usual(value))
+    }
+
+    #[inline]
+    pub fn asks_to_close(&self) -> bool {
+        self.has_connection_options() && self.lists(Field::Connection, "close")
     }
 
     /// The values of a header that the file names.
@@ -203,6 +232,7 @@ impl<'a> Headers<'a> {
         self.all(field).flat_map(|value| split(value, b',')).filter(|item| !item.is_empty())
     }
 
+    #[inline]
     pub fn lists(&self, field: Field, item: &str) -> bool {
         self.has(field) && self.items(field).any(|each| each.eq_ignore_ascii_case(item.as_bytes()))
     }
@@ -233,10 +263,7 @@ pub fn number(text: &[u8]) -> Option<u64> {
 pub trait Put {
     fn put(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self;
 
-    #[inline]
-    fn put_number(&mut self, number: u64) -> &mut Self {
-        self.put(itoa::Buffer::new().format(number))
-    }
+    fn put_number(&mut self, number: u64) -> &mut Self;
 
     #[inline]
     fn put_line(&mut self, name: &str, value: impl AsRef<[u8]>) -> &mut Self {
@@ -250,4 +277,29 @@ impl Put for Vec<u8> {
         self.extend_from_slice(bytes.as_ref());
         self
     }
+
+    /// Most numbers are short, and a copy of unknown length is a call.
+    #[inline]
+    fn put_number(&mut self, number: u64) -> &mut Self {
+        let digit = |number: u64| b'0' + (number % 10) as u8;
+        match number {
+            ..10 => self.put([digit(number)]),
+            10..100 => self.put([digit(number / 10), digit(number)]),
+            100..1000 => self.put([digit(number / 100), digit(number / 10), digit(number)]),
+            _ => self.put(itoa::Buffer::new().format(number)),
+        }
+    }
+}
+
+/// A table of which bytes are among `listed`, or are letters or digits if `has_alphanumerics`.
+pub const fn byte_set(has_alphanumerics: bool, listed: &[u8]) -> [bool; 256] {
+    let (mut set, mut place) = ([false; 256], 0);
+    while place < 256 {
+        set[place] |= has_alphanumerics && (place as u8).is_ascii_alphanumeric();
+        if place < listed.len() {
+            set[listed[place] as usize] = true;
+        }
+        place += 1;
+    }
+    set
 }

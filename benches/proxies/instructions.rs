@@ -10,9 +10,25 @@ const CONNECTIONS: usize = 32;
 const REQUESTS: usize = 32_000;
 
 /// The first `warm_up` requests are not counted.
-fn count(rig: &Rig, work: Work, [server, tables]: [&str; 2], warm_up: usize, request: impl Fn(usize) -> Request) -> f64 {
-    let command = ["valgrind", "--tool=callgrind", "--instr-atstart=no", "--callgrind-out-file=callgrind.out", env!("CARGO_BIN_EXE_tidegate"), "run", "-c"];
-    let mut peer = rig.start("tidegate", work, &command, "toml", |port| rig.tidegate_file(work, &format!("threads = 1\n{server}"), tables, port));
+fn count(
+    rig: &Rig,
+    work: Work,
+    [server, tables]: [&str; 2],
+    warm_up: usize,
+    request: impl Fn(usize) -> Request,
+) -> f64 {
+    let command = [
+        "valgrind",
+        "--tool=callgrind",
+        "--instr-atstart=no",
+        "--callgrind-out-file=callgrind.out",
+        env!("CARGO_BIN_EXE_tidegate"),
+        "run",
+        "-c",
+    ];
+    let mut peer = rig.start("tidegate", work, &command, "toml", |port| {
+        rig.tidegate_file(work, &format!("threads = 1\n{server}"), tables, port)
+    });
     peer.process.wait_for("INFO ready");
     let mut clients: Vec<_> = (0..CONNECTIONS).map(|_| Client::connect(peer.address, None)).collect();
     for (places, then) in [(0..warm_up, "--instr=on"), (warm_up..warm_up + REQUESTS, "--instr=off")] {
@@ -32,22 +48,38 @@ fn count(rig: &Rig, work: Work, [server, tables]: [&str; 2], warm_up: usize, req
 
 pub fn compare(rig: &Rig) {
     let made: serde_json::Value = serde_json::from_str(&output(&mut tool(&["tokens.py"]))).unwrap();
-    let (token, jwt) = (made["good"][0].as_str().unwrap(), "[credentials.jwt]\njwks = 'jwks.json'\nissuer = 'https://id.test'\naudience = 'api'");
+    let (token, jwt) = (
+        made["good"][0].as_str().unwrap(),
+        "[credentials.jwt]\njwks = 'jwks.json'\nissuer = 'https://id.test'\naudience = 'api'",
+    );
     rig.write("jwks.json", &made["keys"].to_string());
     let plain = || get("/api/items");
     // The anonymous request carries as many bytes, in a header that is no credential.
     let decoy = |credential: &str| plain().header("X-Not-A-Token", format!("Bearer {credential}"));
     let from = |place: usize| plain().header("X-Forwarded-For", address(place * 7919 % 1_000_000));
-    let show = |case: &str, without: f64, with: f64| row(&[case, &format!("{without:.0}"), &format!("{with:.0}"), &format!("{:+.1}%", 100.0 * (with / without - 1.0))]);
+    let show = |case: &str, without: f64, with: f64| {
+        row(&[
+            case,
+            &format!("{without:.0}"),
+            &format!("{with:.0}"),
+            &format!("{:+.1}%", 100.0 * (with / without - 1.0)),
+        ])
+    };
     heading(&["Instructions a request", "Without", "With", "Difference"]);
     let forwarded = count(rig, Work::Plain, ["", ""], 320, |_| plain());
     show("being refused", forwarded, count(rig, Work::Refused, ["", ""], 320, |_| plain()));
     show("the access log", forwarded, count(rig, Work::Plain, ["access_log = 'access.log'", ""], 320, |_| plain()));
-    show("a token already seen", count(rig, Work::Keys, ["", jwt], 320, |_| decoy(token)), count(rig, Work::Keys, ["", jwt], 320, |_| plain().bearer(token)));
+    show(
+        "a token already seen",
+        count(rig, Work::Keys, ["", jwt], 320, |_| decoy(token)),
+        count(rig, Work::Keys, ["", jwt], 320, |_| plain().bearer(token)),
+    );
     let activity = |server| count(rig, Work::Callers, [server, ""], 128_000, from);
     show("activity, among a million callers", activity(""), activity("admin_token_file = 'admin.token'"));
     rig.write("keys.toml", &keys(100_000));
-    let by_key = |request: &dyn Fn(&str) -> Request| count(rig, Work::Keys, ["", ""], 100_000, |place| request(&key(place * 7919 % 100_000)));
+    let by_key = |request: &dyn Fn(&str) -> Request| {
+        count(rig, Work::Keys, ["", ""], 100_000, |place| request(&key(place * 7919 % 100_000)))
+    };
     show("one of 100,000 keys", by_key(&decoy), by_key(&|key| plain().bearer(key)));
     rig.write("keys.toml", &keys(1));
 }

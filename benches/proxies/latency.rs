@@ -16,7 +16,8 @@ const SECONDS: f64 = 2.0;
 /// The median and the 99th percentile in microseconds, of the requests that pass.
 fn run(peer: &Peer, per_second: f64, round: usize) -> [f64; 2] {
     let connect = |_| Client::connect(peer.address, None).0.into_inner();
-    let mut idle: Vec<_> = (0..CONNECTIONS).map(connect).inspect(|stream| stream.set_nonblocking(true).unwrap()).collect();
+    let mut idle: Vec<_> =
+        (0..CONNECTIONS).map(connect).inspect(|stream| stream.set_nonblocking(true).unwrap()).collect();
     let count = (per_second * SECONDS) as usize;
     let caller = |place: usize| address(if place.is_multiple_of(10) { 1 + (round * count + place) / 10 } else { 0 });
     let requests: Vec<_> = (0..count).map(|place| get("/").header("X-Forwarded-For", caller(place)).bytes()).collect();
@@ -32,7 +33,10 @@ fn run(peer: &Peer, per_second: f64, round: usize) -> [f64; 2] {
         let is_answered = |(stream, place): &mut (std::net::TcpStream, usize)| match stream.read(&mut answer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => false,
             read => {
-                assert!(read.unwrap() > 0 && (answer.starts_with(b"HTTP/1.1 200") == place.is_multiple_of(10) || *place < 10));
+                assert!(
+                    read.unwrap() > 0
+                        && (answer.starts_with(b"HTTP/1.1 200") == place.is_multiple_of(10) || *place < 10)
+                );
                 times.extend(place.is_multiple_of(10).then(|| due(*place).elapsed().as_secs_f64() * 1e6));
                 true
             }
@@ -51,7 +55,8 @@ pub fn compare(rig: &Rig) {
     let rounds: Vec<_> = (0..ROUNDS).map(|round| peers.each_ref().map(|peer| run(peer, per_second, round))).collect();
     heading(&[&format!("Latency at {per_second:.0} requests a second, µs"), "Median", "p99"]);
     for (place, peer) in peers.iter().enumerate() {
-        let [middle, tail] = [0, 1].map(|figure| format!("{:.0}", median(rounds.iter().map(|round| round[place][figure]).collect())));
+        let [middle, tail] =
+            [0, 1].map(|figure| format!("{:.0}", median(rounds.iter().map(|round| round[place][figure]).collect())));
         row(&[peer.name, &middle, &tail]);
     }
 }

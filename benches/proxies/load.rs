@@ -4,15 +4,21 @@ use crate::common::support::{Process, Redis, output, repository, tool};
 use crate::common::{key, median};
 use crate::peers::{Peer, Work};
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const SECONDS: &str = "2";
 
 pub const BROWSER: [(&str, &str); 11] = [
-    ("User-Agent", "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/131.0.0.0 Safari/537.36"),
+    (
+        "User-Agent",
+        "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/131.0.0.0 Safari/537.36",
+    ),
     ("Accept", "text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,image/apng,*/*;q=0.8"),
     ("Accept-Encoding", "gzip, deflate, br, zstd"),
     ("Accept-Language", "en-GB,en;q=0.9,fr;q=0.8"),
-    ("Cookie", "session=8f14e45fceea167a5a36dedd4bea2543c9f0f895fb98ab9159f51fd0297e236d; theme=dark; consent=necessary,analytics"),
+    (
+        "Cookie",
+        "session=8f14e45fceea167a5a36dedd4bea2543c9f0f895fb98ab9159f51fd0297e236d; theme=dark; consent=necessary,analytics",
+    ),
     ("Referer", "https://example.com/docs/guide/getting-started"),
     ("Sec-Ch-Ua", "\"Chromium\";v=\"131\", \"Not_A Brand\";v=\"24\""),
     ("Sec-Ch-Ua-Platform", "\"Linux\""),
@@ -49,16 +55,23 @@ pub struct Cost {
 fn cpu(process: &Process) -> [f64; 2] {
     let number = |text: &str, place: usize| text.split_whitespace().nth(place).unwrap().parse::<f64>().unwrap();
     let threads = std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
-    let nanoseconds = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()).map(|text| number(&text, 0));
+    let nanoseconds = threads
+        .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok())
+        .map(|text| number(&text, 0));
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
     [nanoseconds.sum::<f64>() / 1e3, number(stat.rsplit(')').next().unwrap(), 11) * 1e4]
 }
 
 /// Gives the number of requests. Each must have had the answer that the load is meant to get.
 fn run(peer: &Peer, load: Load) -> f64 {
-    let (scheme, path) = (if peer.work == Work::Tls { "https" } else { "http" }, if load == Load::Large { "large" } else { "api/items" });
+    let (scheme, path) = (
+        if peer.work == Work::Tls { "https" } else { "http" },
+        if load == Load::Large { "large" } else { "api/items" },
+    );
     let url = format!("{scheme}://{}/{path}", peer.address);
-    let before = |report: &str, words: &str| report.split(words).next().unwrap().split_whitespace().last().unwrap().parse::<f64>().unwrap();
+    let before = |report: &str, words: &str| {
+        report.split(words).next().unwrap().split_whitespace().last().unwrap().parse::<f64>().unwrap()
+    };
     if load == Load::Http2 {
         let report = output(&mut tool(&["h2load", "-c8", "-m8", "-D", SECONDS, &url]));
         assert!(report.contains(" 0 failed"), "{report}");
@@ -75,24 +88,44 @@ fn run(peer: &Peer, load: Load) -> f64 {
     };
     let report = output(&mut wrk);
     let requests = before(&report, " requests in");
-    let refused = report.lines().find_map(|line| line.split("3xx responses: ").nth(1)).map_or(0.0, |count| count.parse().unwrap());
+    let refused = report
+        .lines()
+        .find_map(|line| line.split("3xx responses: ").nth(1))
+        .map_or(0.0, |count| count.parse().unwrap());
     let expected = if load == Load::Refused { requests } else { 0.0 };
-    assert!((refused - expected).abs() <= requests / 1000.0 && !report.contains("Socket errors"), "{}: {report}", peer.name);
+    assert!(
+        (refused - expected).abs() <= requests / 1000.0 && !report.contains("Socket errors"),
+        "{}: {report}",
+        peer.name
+    );
     requests
 }
 
 /// The total is the median of the rounds, after one to warm up. The rest are means, which suit sampled figures.
 pub fn compare<const PEERS: usize>(peers: &[Peer; PEERS], load: Load) -> [Cost; PEERS] {
-    let read = |peer: &Peer| (cpu(&peer.process), peer.store.as_ref().map_or([0.0; 2], |store| [cpu(store.process())[0], Redis::commands(store) as f64]));
+    let read = |peer: &Peer| {
+        (
+            cpu(&peer.process),
+            peer.store.as_ref().map_or([0.0; 2], |store| [cpu(store.process())[0], Redis::commands(store) as f64]),
+        )
+    };
     let round = |peer: &Peer| {
         let (before, requests, after) = (read(peer), run(peer, load), read(peer));
-        let [total, user, store, commands] = [after.0[0] - before.0[0], after.0[1] - before.0[1], after.1[0] - before.1[0], after.1[1] - before.1[1]].map(|used| used / requests);
+        let [total, user, store, commands] =
+            [after.0[0] - before.0[0], after.0[1] - before.0[1], after.1[0] - before.1[0], after.1[1] - before.1[1]]
+                .map(|used| used / requests);
         Cost { total, user, store, commands, per_second: requests / SECONDS.parse::<f64>().unwrap() }
     };
     let rounds: Vec<_> = (0..=ROUNDS).map(|_| peers.each_ref().map(round)).collect();
     std::array::from_fn(|peer| {
         let all = |figure: fn(Cost) -> f64| rounds[1..].iter().map(|round| figure(round[peer])).collect::<Vec<_>>();
         let mean = |figure| all(figure).iter().sum::<f64>() / ROUNDS as f64;
-        Cost { total: median(all(|cost| cost.total)), user: mean(|cost| cost.user), store: mean(|cost| cost.store), commands: mean(|cost| cost.commands), per_second: mean(|cost| cost.per_second) }
+        Cost {
+            total: median(all(|cost| cost.total)),
+            user: mean(|cost| cost.user),
+            store: mean(|cost| cost.store),
+            commands: mean(|cost| cost.commands),
+            per_second: mean(|cost| cost.per_second),
+        }
     })
 }

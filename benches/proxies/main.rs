@@ -3,9 +3,9 @@
 //! The proxy under test has one worker and the first core to itself. The load and the upstream share
 //! the second. What is compared is the proxy's own CPU time for a request, in alternating rounds.
 
+mod bare;
 #[path = "../common/mod.rs"]
 mod common;
-mod bare;
 mod instructions;
 mod latency;
 mod load;
@@ -25,8 +25,8 @@ fn main() {
     let rig = Rig::new();
     beside_nginx_and_haproxy(&rig);
     beside_bare_pingora(&rig);
-    let parts: [(&str, fn(&Rig)); 6] = [
-        ("latency", latency::compare),
+    let parts = [
+        ("latency", latency::compare as fn(&Rig)),
         ("memory", memory),
         ("threads", two_threads),
         ("access log", access_log),
@@ -55,10 +55,19 @@ fn beside_nginx_and_haproxy(rig: &Rig) {
     let mut ratios = Vec::new();
     for (case, work, load) in cases.into_iter().filter(|(case, ..)| is_wanted(case)) {
         if ratios.is_empty() {
-            heading(&["CPU µs a request (in user space)", "nginx", "HAProxy", "tidegate", "Ratio to the better peer", "In user space"]);
+            heading(&[
+                "CPU µs a request (in user space)",
+                "nginx",
+                "HAProxy",
+                "tidegate",
+                "Ratio to the better peer",
+                "In user space",
+            ]);
         }
-        let [nginx, haproxy, ours] = compare(&[rig.nginx(work, ""), rig.haproxy(work), rig.tidegate(work, "threads = 1", "")], load);
-        let (ratio, user) = (*ratios.push_mut(nginx.total.min(haproxy.total) / ours.total), nginx.user.min(haproxy.user) / ours.user);
+        let [nginx, haproxy, ours] =
+            compare(&[rig.nginx(work, ""), rig.haproxy(work), rig.tidegate(work, "threads = 1", "")], load);
+        let (ratio, user) =
+            (*ratios.push_mut(nginx.total.min(haproxy.total) / ours.total), nginx.user.min(haproxy.user) / ours.user);
         row(&[case, &both(nginx), &both(haproxy), &both(ours), &format!("{ratio:.2}"), &format!("{user:.2}")]);
     }
     if ratios.len() == cases.len() {
@@ -67,13 +76,28 @@ fn beside_nginx_and_haproxy(rig: &Rig) {
 }
 
 fn beside_bare_pingora(rig: &Rig) {
-    let cases = [("Pingora's path, HTTP/1.1", Load::Plain), ("Pingora's path, a 1 KB POST", Load::Call), ("Pingora's path, HTTP/2", Load::Http2)];
+    let cases = [
+        ("Pingora's path, HTTP/1.1", Load::Plain),
+        ("Pingora's path, a 1 KB POST", Load::Call),
+        ("Pingora's path, HTTP/2", Load::Http2),
+    ];
     for (place, (case, load)) in cases.into_iter().filter(|(case, _)| is_wanted(case)).enumerate() {
         if place == 0 {
-            heading(&["CPU µs a request (in user space)", "bare Pingora", "tidegate, `express = false`", "Ratio"]);
+            heading(&[
+                "CPU µs a request (in user space)",
+                "bare Pingora",
+                "with constant headers",
+                "tidegate, `express = false`",
+                "Ratio to bare",
+                "To the other",
+            ]);
         }
-        let [bare, ours] = compare(&[rig.bare(), rig.tidegate(Work::Plain, "threads = 1\nexpress = false", "")], load);
-        row(&[case, &both(bare), &both(ours), &format!("{:.2}", bare.total / ours.total)]);
+        let [bare, adding, ours] = compare(
+            &[rig.bare(false), rig.bare(true), rig.tidegate(Work::Plain, "threads = 1\nexpress = false", "")],
+            load,
+        );
+        let [to_bare, to_adding] = [bare, adding].map(|peer| format!("{:.2}", peer.total / ours.total));
+        row(&[case, &both(bare), &both(adding), &both(ours), &to_bare, &to_adding]);
     }
 }
 
@@ -90,32 +114,63 @@ fn memory(rig: &Rig) {
         };
         let _idle: Vec<_> = (0..CONNECTIONS).map(open).collect();
         sleep(500);
-        row(&[peer.name, &format!("{:.1}", at_rest as f64 / 1e6), &((peer.process.memory("VmRSS") - at_rest) / CONNECTIONS).to_string()]);
+        row(&[
+            peer.name,
+            &format!("{:.1}", at_rest as f64 / 1e6),
+            &((peer.process.memory("VmRSS") - at_rest) / CONNECTIONS).to_string(),
+        ]);
     }
 }
 
 /// On two cores the second thread shares one with the load, so this shows contention and not scaling.
 fn two_threads(rig: &Rig) {
     heading(&["CPU µs a request (in user space)", "One thread", "Two threads"]);
-    for (case, work, load) in [("100,000 callers", Work::Callers, Load::Callers), ("one hot caller", Work::Plain, Load::Plain), ("one refused caller", Work::Refused, Load::Refused)] {
-        let [one, two] = compare(&[rig.tidegate(work, "threads = 1", ""), rig.tidegate(work, "threads = 2", "").on_both_cores()], load);
+    for (case, work, load) in [
+        ("100,000 callers", Work::Callers, Load::Callers),
+        ("one hot caller", Work::Plain, Load::Plain),
+        ("one refused caller", Work::Refused, Load::Refused),
+    ] {
+        let [one, two] = compare(
+            &[rig.tidegate(work, "threads = 1", ""), rig.tidegate(work, "threads = 2", "").on_both_cores()],
+            load,
+        );
         row(&[case, &both(one), &both(two)]);
     }
 }
 
 fn access_log(rig: &Rig) {
     let ours = |server| rig.tidegate(Work::Plain, server, "");
-    let peers = [rig.nginx(Work::Plain, ""), rig.nginx(Work::Plain, "access_log nginx.log;"), rig.nginx(Work::Plain, "access_log buffered.log combined buffer=64k;"), ours("threads = 1"), ours("threads = 1\naccess_log = 'access.log'")];
+    let peers = [
+        rig.nginx(Work::Plain, ""),
+        rig.nginx(Work::Plain, "access_log nginx.log;"),
+        rig.nginx(Work::Plain, "access_log buffered.log combined buffer=64k;"),
+        ours("threads = 1"),
+        ours("threads = 1\naccess_log = 'access.log'"),
+    ];
     let [nginx, nginx_logging, nginx_buffering, tidegate, tidegate_logging] = compare(&peers, Load::Plain);
     heading(&["CPU µs a request (in user space)", "With no access log", "With one", "The log's cost"]);
-    for (name, without, with) in [("nginx", nginx, nginx_logging), ("nginx, `buffer=64k`", nginx, nginx_buffering), ("tidegate", tidegate, tidegate_logging)] {
+    for (name, without, with) in [
+        ("nginx", nginx, nginx_logging),
+        ("nginx, `buffer=64k`", nginx, nginx_buffering),
+        ("tidegate", tidegate, tidegate_logging),
+    ] {
         row(&[name, &both(without), &both(with), &format!("{:.2}", with.total - without.total)]);
     }
 }
 
 fn store(rig: &Rig) {
-    heading(&["CPU µs a request, proxy + store", "tidegate alone", "With a store", "Store commands for 100 requests", "Traefik with a store"]);
-    for (case, work, load) in [("100,000 callers", Work::Callers, Load::Callers), ("one hot caller", Work::Plain, Load::Plain), ("a refused flood", Work::Refused, Load::Refused)] {
+    heading(&[
+        "CPU µs a request, proxy + store",
+        "tidegate alone",
+        "With a store",
+        "Store commands for 100 requests",
+        "Traefik with a store",
+    ]);
+    for (case, work, load) in [
+        ("100,000 callers", Work::Callers, Load::Callers),
+        ("one hot caller", Work::Plain, Load::Plain),
+        ("a refused flood", Work::Refused, Load::Refused),
+    ] {
         let with_store = |start: &dyn Fn(&Redis) -> Option<Peer>| {
             let redis = Redis::start();
             start(&redis).map(|peer| Peer { store: Some(redis), ..peer })
@@ -123,7 +178,14 @@ fn store(rig: &Rig) {
         let ours = with_store(&|redis| Some(rig.tidegate(work, "threads = 1", &redis.table()))).unwrap();
         let [alone, shared] = compare(&[rig.tidegate(work, "threads = 1", ""), ours], load);
         let sum = |cost: Cost| format!("{:.1} + {:.1}", cost.total, cost.store);
-        let traefik = with_store(&|redis| rig.traefik(work, redis)).map_or("not installed".into(), |peer| sum(compare(&[peer], load)[0]));
-        row(&[case, &format!("{:.1}", alone.total), &sum(shared), &format!("{:.2}", 100.0 * shared.commands), &traefik]);
+        let traefik = with_store(&|redis| rig.traefik(work, redis))
+            .map_or("not installed".into(), |peer| sum(compare(&[peer], load)[0]));
+        row(&[
+            case,
+            &format!("{:.1}", alone.total),
+            &sum(shared),
+            &format!("{:.2}", 100.0 * shared.commands),
+            &traefik,
+        ]);
     }
 }

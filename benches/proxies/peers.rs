@@ -60,7 +60,10 @@ impl Rig {
         let (directory, port) = (TempDir::new().unwrap(), free_port());
         let answers = r#"default_type application/json; location / { return 200 '{"ok":true}'; } location /large { root .; sendfile on; }"#;
         let files = [
-            ("upstream.conf", nginx_file(&format!("access_log off; server {{ listen 127.0.0.1:{port} backlog=4096; {answers} }}"))),
+            (
+                "upstream.conf",
+                nginx_file(&format!("access_log off; server {{ listen 127.0.0.1:{port} backlog=4096; {answers} }}")),
+            ),
             ("large", "x".repeat(1 << 20)),
             ("own.pem", Authority::new().issue("localhost")),
             ("keys.toml", keys(1)),
@@ -82,10 +85,18 @@ impl Rig {
     }
 
     /// `file` is given the port. Its path ends the command.
-    pub fn start(&self, name: &'static str, work: Work, command: &[&str], ending: &str, file: impl FnOnce(u16) -> String) -> Peer {
+    pub fn start(
+        &self,
+        name: &'static str,
+        work: Work,
+        command: &[&str],
+        ending: &str,
+        file: impl FnOnce(u16) -> String,
+    ) -> Peer {
         let port = free_port();
         let path = self.write(&format!("{port}.{ending}"), &file(port));
-        let process = Process::start(tool(&["taskset", "-c", "0"]).args(command).arg(path).current_dir(&self.directory));
+        let process =
+            Process::start(tool(&["taskset", "-c", "0"]).args(command).arg(path).current_dir(&self.directory));
         wait_for_port(port);
         Peer { name, process, address: ([127, 0, 0, 1], port).into(), work, store: None }
     }
@@ -98,9 +109,23 @@ impl Rig {
             Work::Keys => "$http_authorization",
             _ => "$binary_remote_addr",
         };
-        let (rate, burst) = if matches!(work, Work::Refused | Work::Flood) { ("1r/m", "") } else { ("1000000r/s", "burst=1000000 nodelay") };
-        let tls = if work == Work::Tls { "ssl; ssl_protocols TLSv1.3; ssl_certificate own.pem; ssl_certificate_key own.pem" } else { "" };
-        let headers = ["-Limit 1000000000", "-Remaining 999999999", "-Reset 60", r#"-Policy '"limit";q=1000000000;w=60'"#, r#" '"limit";r=999999999;t=60'"#];
+        let (rate, burst) = if matches!(work, Work::Refused | Work::Flood) {
+            ("1r/m", "")
+        } else {
+            ("1000000r/s", "burst=1000000 nodelay")
+        };
+        let tls = if work == Work::Tls {
+            "ssl; ssl_protocols TLSv1.3; ssl_certificate own.pem; ssl_certificate_key own.pem"
+        } else {
+            ""
+        };
+        let headers = [
+            "-Limit 1000000000",
+            "-Remaining 999999999",
+            "-Reset 60",
+            r#"-Policy '"limit";q=1000000000;w=60'"#,
+            r#" '"limit";r=999999999;t=60'"#,
+        ];
         let headers = headers.map(|rest| format!("add_header RateLimit{rest} always;")).concat();
         self.start("nginx", work, &["nginx", "-p", ".", "-c"], "conf", |port| {
             nginx_file(&format!(
@@ -120,9 +145,19 @@ impl Rig {
             Work::Keys => ("string len 64", "req.hdr(authorization)"),
             _ => ("ip", "src"),
         };
-        let (most, tls, upstream) = (if matches!(work, Work::Refused | Work::Flood) { 1 } else { 1_000_000_000 }, if work == Work::Tls { "ssl crt own.pem" } else { "" }, self.upstream);
+        let (most, tls, upstream) = (
+            if matches!(work, Work::Refused | Work::Flood) { 1 } else { 1_000_000_000 },
+            if work == Work::Tls { "ssl crt own.pem" } else { "" },
+            self.upstream,
+        );
         let left = "%[sc_http_req_rate(0),neg,add(1000000000)]";
-        let headers = ["-Limit 1000000000", &format!("-Remaining {left}"), "-Reset 60", r#"-Policy '"limit";q=1000000000;w=60'"#, &format!(r#" '"limit";r={left};t=60'"#)];
+        let headers = [
+            "-Limit 1000000000",
+            &format!("-Remaining {left}"),
+            "-Reset 60",
+            r#"-Policy '"limit";q=1000000000;w=60'"#,
+            &format!(r#" '"limit";r={left};t=60'"#),
+        ];
         let headers = headers.map(|rest| format!(" http-after-response add-header RateLimit{rest}\n")).concat();
         self.start("HAProxy", work, &["haproxy", "-db", "-f"], "cfg", |port| {
             format!(
@@ -149,14 +184,20 @@ impl Rig {
     }
 
     pub fn tidegate(&self, work: Work, server: &str, tables: &str) -> Peer {
-        let peer = self.start("tidegate", work, &[env!("CARGO_BIN_EXE_tidegate"), "run", "-c"], "toml", |port| self.tidegate_file(work, server, tables, port));
+        let peer = self.start("tidegate", work, &[env!("CARGO_BIN_EXE_tidegate"), "run", "-c"], "toml", |port| {
+            self.tidegate_file(work, server, tables, port)
+        });
         peer.process.wait_for("INFO ready");
         peer
     }
 
-    pub fn bare(&self) -> Peer {
+    pub fn bare(&self, adds_headers: bool) -> Peer {
         let (port, own) = (free_port(), std::env::current_exe().unwrap());
-        let process = Process::start(tool(&["taskset", "-c", "0"]).arg(own).env(crate::bare::VARIABLE, format!("127.0.0.1:{port} {}", self.upstream)));
+        let process = Process::start(
+            tool(&["taskset", "-c", "0"])
+                .arg(own)
+                .env(crate::bare::VARIABLE, format!("127.0.0.1:{port} {} {adds_headers}", self.upstream)),
+        );
         wait_for_port(port);
         Peer { name: "bare Pingora", process, address: ([127, 0, 0, 1], port).into(), work: Work::Plain, store: None }
     }
@@ -164,7 +205,11 @@ impl Rig {
     /// `None` where `traefik` is not on the path.
     pub fn traefik(&self, work: Work, store: &Redis) -> Option<Peer> {
         tool(&["traefik", "version"]).output().ok()?;
-        let rate = if matches!(work, Work::Refused | Work::Flood) { "average = 1\nperiod = '1h'\nburst = 1" } else { "average = 1000000\nburst = 1000000" };
+        let rate = if matches!(work, Work::Refused | Work::Flood) {
+            "average = 1\nperiod = '1h'\nburst = 1"
+        } else {
+            "average = 1000000\nburst = 1000000"
+        };
         let by = if work == Work::Callers { "sourceCriterion.requestHeaderName = 'X-Forwarded-For'" } else { "" };
         let routes = format!(
             "[http.routers.all]\nrule = 'PathPrefix(`/`)'\nservice = 'u'\nmiddlewares = ['limit']\n[[http.services.u.loadBalancer.servers]]\nurl = 'http://{}'\n\

@@ -44,16 +44,13 @@ impl Address {
             out.put(self.to_string());
             return;
         };
-        for (octet, after) in [(a, b'.'), (b, b'.'), (c, b'.'), (d, b'.')] {
-            if octet >= 100 {
-                out.push(b'0' + octet / 100);
-            }
-            if octet >= 10 {
-                out.push(b'0' + octet / 10 % 10);
-            }
-            out.put([b'0' + octet % 10, after]);
-        }
-        out.pop();
+        out.put_number(a.into())
+            .put(".")
+            .put_number(b.into())
+            .put(".")
+            .put_number(c.into())
+            .put(".")
+            .put_number(d.into());
     }
 
     fn masked(self, prefix: u8) -> Self {
@@ -86,7 +83,7 @@ impl fmt::Display for Address {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AddressRange {
     first: Address,
     prefix: u8,
@@ -106,6 +103,13 @@ impl AddressRange {
 
     pub fn first(&self) -> Address {
         self.first
+    }
+}
+
+impl std::hash::Hash for AddressRange {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        state.write_u128(u128::from_ne_bytes(self.first.octets()) ^ u128::from(self.prefix));
     }
 }
 
@@ -164,7 +168,7 @@ impl<T> Ranges<T> {
             .filter_map(move |&prefix| self.entries.get(&AddressRange { first: address.masked(prefix), prefix }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, address: Address) -> bool {
         !self.is_empty() && self.covering(address).next().is_some()
     }

@@ -2,15 +2,10 @@
 
 use crate::message::{Field, Request, split};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rapidhash::RapidHashMap;
 use sha2::{Digest as _, Sha256};
 use std::borrow::Cow;
-use std::sync::Arc;
 
 pub type Digest = [u8; 32];
-
-/// The keys file, by the SHA-256 of each key.
-pub type Keys = RapidHashMap<Digest, Arc<Identity>>;
 
 pub fn digest(credential: &[u8]) -> Digest {
     Sha256::digest(credential).into()

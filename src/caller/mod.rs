@@ -3,10 +3,12 @@
 mod address;
 mod credential;
 mod forwarded;
+mod keys;
 
 pub use address::{Address, AddressRange, Ranges};
-pub use credential::{Digest, Doubt, Identity, Keys, Source, digest};
+pub use credential::{Digest, Doubt, Identity, Source, digest};
 pub use forwarded::Proxies;
+pub use keys::Keys;
 
 use std::sync::Arc;
 

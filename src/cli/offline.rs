@@ -23,8 +23,11 @@ pub fn check(report: &Report) -> Result<()> {
     let answer = json!({ "ok": policy.is_ok(), "errors": policy.as_ref().map_or_else(|mistakes| &mistakes.0[..], |_| &[]), "note": note });
     report.print(&answer, |_| {
         let Ok(policy) = &policy else { return String::new() };
-        let counts =
-            [(policy.unmatched(), "route"), (policy.limits.len(), "limit"), (policy.credentials.keys.len(), "key")];
+        let counts = [
+            (policy.unmatched(), "route"),
+            (policy.limits.len(), "limit"),
+            (policy.credentials.keys.iter().len(), "key"),
+        ];
         let counts = counts.map(|(count, noun)| show::counted(count as u64, noun)).join(", ");
         format!(
             "{} is valid: {counts}\n{}",

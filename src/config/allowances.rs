@@ -48,6 +48,7 @@ pub struct Allowances {
     pub ordinary: Allowance,
     pub anonymous: Allowance,
     pub plans: ByName<Allowance>,
+    has_exceptions: bool,
     by_account: ByName<Ranked>,
     by_app: ByName<Ranked>,
     by_account_and_app: ByName<ByName<Ranked>>,
@@ -59,10 +60,14 @@ impl Allowances {
     /// `is_anonymous` says that the caller lacks a value that the limit counts by.
     #[inline]
     pub fn of(&self, caller: &Caller, is_anonymous: bool) -> (Allowance, Basis) {
+        let fallback = if is_anonymous { (self.anonymous, Basis::Anonymous) } else { (self.ordinary, Basis::Rate) };
+        if self.has_exceptions { self.exception(caller).unwrap_or(fallback) } else { fallback }
+    }
+
+    fn exception(&self, caller: &Caller) -> Option<(Allowance, Basis)> {
         let by_address = self.by_address.covering(caller.address).min();
         let overridden = |&(rank, allowance): &Ranked| (allowance, Basis::Override(rank));
-        let fallback = if is_anonymous { (self.anonymous, Basis::Anonymous) } else { (self.ordinary, Basis::Rate) };
-        let Ok(identity) = &caller.identity else { return by_address.map_or(fallback, overridden) };
+        let Ok(identity) = &caller.identity else { return by_address.map(overridden) };
         let account = identity.account.as_deref().unwrap_or_default();
         let overrides = [
             by_address,
@@ -72,7 +77,7 @@ impl Allowances {
             identity.key.and_then(|_| self.by_key.get(&identity.name)),
         ];
         let by_plan = || Some((*self.plans.get(identity.plan.as_ref()?)?, Basis::Plan));
-        overrides.into_iter().flatten().min().map(overridden).or_else(by_plan).unwrap_or(fallback)
+        overrides.into_iter().flatten().min().map(overridden).or_else(by_plan)
     }
 
     pub fn depend_on_identity(&self) -> bool {
@@ -112,6 +117,7 @@ impl<'a> Reader<'a> {
             ordinary,
             anonymous: table.anonymous.as_ref().map_or(ordinary, |rate| self.allowance(rate, None)),
             plans: table.plans.iter().map(|(plan, rate)| (plan.as_str().into(), self.allowance(rate, None))).collect(),
+            has_exceptions: !table.plans.is_empty() || !table.overrides.is_empty(),
             ..Allowances::default()
         };
         for (rank, entry) in table.overrides.iter().enumerate() {

@@ -6,6 +6,7 @@ use super::units::{header_name, timeout, web_url};
 use super::values::{At, Hidden, each};
 use crate::caller::{self, Digest, Identity, Keys};
 use crate::clock::{MINUTE, Nanos, SECOND};
+use rapidhash::RapidHashMap;
 use reqwest::Url;
 use std::sync::Arc;
 
@@ -64,11 +65,12 @@ pub(super) fn compile(file: &file::Credentials, source: &Source, files: &mut Fil
     };
     Credentials {
         from,
-        keys: file
-            .keys_file
-            .as_ref()
-            .and_then(|path| source.include(path, files, |source, _| keys(source)))
-            .unwrap_or_default(),
+        keys: Keys::new(
+            file.keys_file
+                .as_ref()
+                .and_then(|path| source.include(path, files, |source, _| keys(source)))
+                .unwrap_or_default(),
+        ),
         jwt: file.jwt.as_ref().and_then(|table| jwt(table, source, files)),
         introspect: file.introspect.as_ref().and_then(|table| introspect(table, source, files)),
     }
@@ -86,9 +88,9 @@ fn credential_source(text: &str) -> Result<caller::Source, &'static str> {
     }
 }
 
-fn keys(source: &Source) -> Keys {
+fn keys(source: &Source) -> RapidHashMap<Digest, Arc<Identity>> {
     let entries = source.parse::<file::KeysFile>().unwrap_or_default().keys;
-    let mut keys = Keys::with_capacity_and_hasher(entries.len(), Default::default());
+    let mut keys = RapidHashMap::with_capacity_and_hasher(entries.len(), Default::default());
     for At { value: entry, span } in entries {
         let (Some(hash), Some(account)) = (entry.sha256, entry.account.filter(|account| !account.is_empty())) else {
             source.missing(

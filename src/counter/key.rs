@@ -39,7 +39,7 @@ impl KeyHasher {
         Self(RapidSecrets::seed(limit_id))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, value: &[u8]) {
         self.0.seed = self.0.seed.wrapping_add(LENGTH_STEP.wrapping_mul(value.len() as u64));
         self.0.seed = rapidhash_v3_inline::<true, true, false>(value, &self.0);
@@ -51,7 +51,7 @@ impl KeyHasher {
     }
 
     /// The key of a counter that has this one value.
-    #[inline]
+    #[inline(always)]
     pub fn key_of(mut self, value: &[u8]) -> Key {
         self.push(value);
         self.finish()

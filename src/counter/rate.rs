@@ -107,7 +107,7 @@ impl Rate {
     }
 
     /// What still counts of `usage` at `now`. The other methods take a usage that went through this.
-    #[inline]
+    #[inline(always)]
     pub fn current(&self, usage: Usage, now: Nanos) -> Usage {
         let live = match self.algorithm {
             Algorithm::Fixed => now < usage.time() + self.period,
@@ -122,11 +122,27 @@ impl Rate {
         if live { usage } else { Usage(0) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn fits(&self, usage: Usage, cost: u64, now: Nanos) -> bool {
         match self.algorithm {
             Algorithm::Smooth => cost <= self.burst && self.owed(usage, now) <= times(self.burst - cost, self.period),
             _ => usage.spent().saturating_add(cost) <= self.count,
+        }
+    }
+
+    /// Adds `cost` to a usage that is still wholly in force, if it fits. `None` leaves the case open.
+    #[inline(always)]
+    pub(super) fn add(&self, usage: Usage, cost: u64, now: Nanos) -> Option<Usage> {
+        match self.algorithm {
+            Algorithm::Fixed => {
+                let has_room = usage.spent() != 0 && now < usage.time() + self.period && self.fits(usage, cost, now);
+                has_room.then(|| Usage(usage.0 + u128::from(cost)))
+            }
+            Algorithm::Smooth => {
+                let has_room = times(now, self.count) < usage.0 && self.fits(usage, cost, now);
+                has_room.then(|| Usage(usage.0 + times(cost, self.period)))
+            }
+            _ => None,
         }
     }
 

@@ -1,14 +1,26 @@
-//! How a counter lies in memory: a key, and one 128-bit word that changes by compare-and-swap.
+//! How a counter lies in memory: a fingerprint, and one 128-bit word that changes by compare-and-swap.
+//!
+//! A key's low half picks its home bucket, and its top 42 bits are its fingerprint. Three counters
+//! fit one cache line with their fingerprints, so a charge nearly always touches that line alone.
 
 use super::class::{CLASS_BITS, ClassId};
 use super::key::Key;
 use super::rate::{USAGE_BITS, Usage};
 use memmap2::MmapMut;
 use portable_atomic::AtomicU128;
-use std::sync::atomic::AtomicU64;
+use std::hint::select_unpredictable;
+use std::slice::from_raw_parts;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-pub(super) const SLOTS: usize = 8;
+pub(super) const SLOTS: usize = 3;
+/// With the low halves of its keys.
+pub(super) const BUCKET_BYTES: usize = size_of::<Bucket>() + size_of::<LowHalves>();
+
+const EXTRA_BITS: usize = 10;
+const EXTRA_MASK: u32 = (1 << EXTRA_BITS) - 1;
+/// Above the extra bits, a bucket counts the slots that it has ever used.
+const USED_SHIFT: usize = SLOTS * EXTRA_BITS;
 
 const REFUSED: u128 = 1 << USAGE_BITS;
 const CLASS_SHIFT: u32 = USAGE_BITS + 1;
@@ -23,6 +35,7 @@ pub(super) struct Word(u128);
 
 impl Word {
     /// Zero in a slot that is unused, or is changing hands.
+    #[inline]
     pub fn class(self) -> ClassId {
         (self.0 >> CLASS_SHIFT) as ClassId & ((1 << CLASS_BITS) - 1)
     }
@@ -35,96 +48,141 @@ impl Word {
         Usage(self.0 & (REFUSED - 1))
     }
 
+    #[inline]
+    pub fn with_usage(self, usage: Usage) -> Self {
+        Self(self.0 & !(REFUSED - 1) | usage.0)
+    }
+
+    #[inline]
     pub fn with(self, class: ClassId, refused: bool, usage: Usage) -> Self {
         let generation = self.0 >> GENERATION_SHIFT << GENERATION_SHIFT;
         Self(generation | u128::from(class) << CLASS_SHIFT | u128::from(refused) << USAGE_BITS | usage.0)
     }
 }
 
-/// Three cache lines: one of keys, two of words. A key of zero marks a slot that was never used.
 #[repr(C, align(64))]
 pub(super) struct Bucket {
-    keys: [AtomicU64; SLOTS],
     words: [AtomicU128; SLOTS],
+    /// The high half of each key.
+    tags: [AtomicU32; SLOTS],
+    /// The next ten bits of each.
+    extras: AtomicU32,
+}
+
+/// Only saving needs them, so they lie apart.
+type LowHalves = [AtomicU32; SLOTS];
+
+fn fingerprint(key: Key) -> (u32, u32) {
+    ((key.get() >> 32) as u32, key.get() as u32 >> (32 - EXTRA_BITS))
 }
 
 impl Bucket {
-    pub fn slot(&self, index: usize) -> Slot<'_> {
-        Slot { key: &self.keys[index], word: &self.words[index] }
+    pub fn slots(&self) -> impl Iterator<Item = Slot<'_>> {
+        (0..SLOTS).map(|index| Slot { bucket: self, index })
     }
 
-    /// Compares all the keys: leaving early would be a branch that cannot be predicted.
-    #[inline]
-    pub fn find(&self, key: Key) -> Option<Slot<'_>> {
-        let mut found = SLOTS;
-        for (index, held) in self.keys.iter().enumerate() {
-            found = std::hint::select_unpredictable(held.load(Acquire) == key.get(), index, found);
-        }
-        (found < SLOTS).then(|| self.slot(found))
+    /// Slots are first used in order, so no key lies beyond a bucket that has an unused one.
+    pub fn used(&self) -> usize {
+        self.extras.load(Acquire) as usize >> USED_SHIFT
     }
 
-    /// Slots are first used in order, so no key lies beyond a bucket whose last slot is unused.
-    pub fn has_filled(&self) -> bool {
-        self.keys[SLOTS - 1].load(Acquire) != 0
+    /// The slot that holds the key, if any here does. It has no branch, since none could be predicted.
+    #[inline(always)]
+    pub fn likely_slot(&self, key: Key) -> Slot<'_> {
+        let is_at = |index: usize| self.tags[index].load(Acquire) == fingerprint(key).0;
+        Slot { bucket: self, index: select_unpredictable(is_at(0), 0, select_unpredictable(is_at(1), 1, 2)) }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Slot<'a> {
-    key: &'a AtomicU64,
-    word: &'a AtomicU128,
+    bucket: &'a Bucket,
+    index: usize,
 }
 
 impl Slot<'_> {
-    pub fn key(&self) -> Option<Key> {
-        Key::new(self.key.load(Acquire))
+    #[inline(always)]
+    pub fn holds(&self, key: Key) -> bool {
+        let Bucket { tags, extras, .. } = self.bucket;
+        (tags[self.index].load(Acquire), extras.load(Acquire) >> (self.index * EXTRA_BITS) & EXTRA_MASK)
+            == fingerprint(key)
     }
 
+    #[inline(always)]
     pub fn word(&self) -> Word {
-        Word(self.word.load(Acquire))
+        Word(self.bucket.words[self.index].load(Acquire))
     }
 
     /// The word, if the slot is still this key's. The key is checked after the word is read.
-    #[inline]
+    #[inline(always)]
     pub fn word_of(&self, key: Key) -> Option<Word> {
         let word = self.word();
-        (word.class() != 0 && self.key() == Some(key)).then_some(word)
+        (word.class() != 0 && self.holds(key)).then_some(word)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn swap(&self, old: Word, new: Word) -> bool {
-        self.word.compare_exchange(old.0, new.0, AcqRel, Acquire).is_ok()
-    }
-
-    /// Gives the slot to `key`, unless its owner has moved it on from `old`. The shard is held.
-    pub fn take(&self, old: Word, key: Key, class: ClassId, refused: bool, usage: Usage) -> bool {
-        let vacant = Word(old.0.wrapping_add(1 << GENERATION_SHIFT)).with(0, false, Usage(0));
-        if !self.swap(old, vacant) {
-            return false;
-        }
-        self.key.store(key.get(), Release);
-        self.word.store(vacant.with(class, refused, usage).0, Release);
-        true
+        self.bucket.words[self.index].compare_exchange(old.0, new.0, AcqRel, Acquire).is_ok()
     }
 }
 
-/// The buckets, in memory that the kernel supplies page by page, as callers arrive.
-pub(super) struct Buckets(MmapMut);
+/// The buckets and then the low halves, in memory that the kernel supplies as callers arrive.
+pub(super) struct Buckets {
+    memory: MmapMut,
+    count: usize,
+}
 
 impl Buckets {
     pub fn new(count: usize) -> std::io::Result<Self> {
-        MmapMut::map_anon(count * size_of::<Bucket>()).map(Self)
+        let memory = MmapMut::map_anon(count * BUCKET_BYTES)?;
+        // Keys scatter, so with small pages most charges of a large table would miss the TLB. It is only advice.
+        if memory.len() > 8 << 20 {
+            let _ = memory.advise(memmap2::Advice::HugePage);
+        }
+        Ok(Self { memory, count })
     }
-}
 
-impl std::ops::Deref for Buckets {
-    type Target = [Bucket];
+    #[inline(always)]
+    pub fn all(&self) -> &[Bucket] {
+        self.parts().0
+    }
 
-    #[inline]
+    /// Gives a slot to `key`, unless its owner has moved it on from `old`. The shard is held.
+    pub fn take(&self, slot: Slot, old: Word, key: Key, fill: impl FnOnce(Word) -> Word) -> bool {
+        let vacant = Word(old.0.wrapping_add(1 << GENERATION_SHIFT)).with(0, false, Usage(0));
+        if !slot.swap(old, vacant) {
+            return false;
+        }
+        let (Slot { bucket, index }, (tag, extra)) = (slot, fingerprint(key));
+        let others = bucket.extras.load(Acquire) & ((1 << USED_SHIFT) - 1) & !(EXTRA_MASK << (index * EXTRA_BITS));
+        let used = bucket.used().max(index + 1) as u32;
+        self.low_half(slot).store(key.get() as u32, Release);
+        bucket.extras.store(used << USED_SHIFT | others | extra << (index * EXTRA_BITS), Release);
+        bucket.tags[index].store(tag, Release);
+        bucket.words[index].store(fill(vacant).0, Release);
+        true
+    }
+
+    /// A slot's whole key and its word, unless it is changing hands.
+    pub fn read(&self, slot: Slot) -> Option<(Key, Word)> {
+        let before = slot.word();
+        let key =
+            u64::from(slot.bucket.tags[slot.index].load(Acquire)) << 32 | u64::from(self.low_half(slot).load(Acquire));
+        let is_steady = before.class() != 0 && before.0 >> GENERATION_SHIFT == slot.word().0 >> GENERATION_SHIFT;
+        Key::new(key).filter(|_| is_steady).zip(Some(before))
+    }
+
+    fn low_half(&self, slot: Slot) -> &AtomicU32 {
+        let (buckets, low_halves) = self.parts();
+        &low_halves[buckets.element_offset(slot.bucket).expect("a slot comes from these buckets")][slot.index]
+    }
+
+    #[inline(always)]
     #[expect(unsafe_code, reason = "writing the zeros would make 48 MB resident at rest")]
-    fn deref(&self) -> &[Bucket] {
-        // SAFETY: the mapping is writable, page-aligned, zero-filled and lives as long as `self`. A
-        // bucket holds only atomic integers, for which zero is valid, and nothing else reaches it.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<Bucket>()) }
+    fn parts(&self) -> (&[Bucket], &[LowHalves]) {
+        let buckets = self.memory.as_ptr().cast::<Bucket>();
+        // SAFETY: the mapping has room for `count` of each, is writable, page-aligned and zero-filled,
+        // and lives as long as `self`. Both hold only atomic integers, and nothing else reaches them.
+        unsafe { (from_raw_parts(buckets, self.count), from_raw_parts(buckets.add(self.count).cast(), self.count)) }
     }
 }

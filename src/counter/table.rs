@@ -1,20 +1,21 @@
 //! The sharded table. Charging a counter that exists takes no lock; making one holds its shard.
 //!
-//! A key lives within [`REACH`] buckets of its home, and the table has about two slots for each of
+//! A key lives within [`REACH`] buckets of its home, and the table has 1.9 slots for each of
 //! `max_keys`. At that load, the chance that a newcomer finds a live counter in every slot within
 //! reach is below 1e-15, and only then is one evicted. Expired counters are reused where they lie.
 
 use super::class::{ClassId, Classes, Quota, SavedClass, TooManyRates};
 use super::key::{Key, Secret};
 use super::rate::{Algorithm, Rate, Receipt, Usage};
-use super::slot::{Bucket, Buckets, SLOTS, Slot, Word};
+use super::slot::{BUCKET_BYTES, Bucket, Buckets, SLOTS, Slot, Word};
 use crate::clock::Nanos;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-const REACH: usize = 24;
+const BYTES_FOR_A_KEY: usize = 48;
+const REACH: usize = 72;
 /// Smaller shards would fill unevenly.
-const LEAST_BUCKETS_PER_SHARD: usize = 1024;
+const LEAST_BUCKETS_PER_SHARD: usize = 4096;
 const MOST_SHARDS: usize = 256;
 
 pub struct Counters {
@@ -44,8 +45,8 @@ struct Change {
 
 impl Counters {
     pub fn new(max_keys: usize, secret: Secret) -> std::io::Result<Self> {
-        // A little under two slots a key leaves room for the locks within 48 bytes a key.
-        let buckets = ((max_keys - max_keys / 500) * 2 / SLOTS).max(1);
+        // A little is left over for the locks.
+        let buckets = ((max_keys - max_keys / 500) * BYTES_FOR_A_KEY / BUCKET_BYTES).max(1);
         let shards = (buckets / LEAST_BUCKETS_PER_SHARD).clamp(1, MOST_SHARDS);
         let per_shard = buckets / shards;
         Ok(Self {
@@ -72,8 +73,21 @@ impl Counters {
     }
 
     /// Spends `cost` if it fits. Either way, gives the usage that is left in the counter.
-    #[inline]
+    #[inline(always)]
     pub fn charge(&self, key: Key, quota: &Quota, cost: u64, now: Nanos) -> Result<Usage, Usage> {
+        // The usual case, in a straight line: a live counter under its own rate, with room.
+        let slot = self.buckets.all()[self.home(key)].likely_slot(key);
+        if let Some(word) = slot.word_of(key).filter(|word| word.class() == quota.class)
+            && let Some(usage) = quota.rate.add(word.usage(), cost, now)
+            && slot.swap(word, word.with_usage(usage))
+        {
+            return Ok(usage);
+        }
+        self.charge_any(key, quota, cost, now)
+    }
+
+    #[inline(never)]
+    fn charge_any(&self, key: Key, quota: &Quota, cost: u64, now: Nanos) -> Result<Usage, Usage> {
         let change = self.change(key, quota, now, |usage| match quota.rate.fits(usage, cost, now) {
             true => Change { usage: quota.rate.spend(usage, cost, now), refused: false },
             false => Change { usage, refused: true },
@@ -114,24 +128,27 @@ impl Counters {
         }
     }
 
-    /// Visits every live counter, with its rate and usage as of `now`. Traffic goes on meanwhile.
-    pub fn each_live(&self, now: Nanos, mut visit: impl FnMut(SavedCounter, &Rate, Usage)) {
-        for bucket in self.buckets.iter() {
-            for slot in (0..SLOTS).map(|index| bucket.slot(index)) {
-                let Some(key) = slot.key() else { break };
-                let Some(word) = slot.word_of(key) else { continue };
-                let (class, refused) = (word.class(), word.has_refused());
-                let (rate, usage) = self.classes.judge(word.usage(), class, now);
-                if !usage.is_empty() {
-                    visit(SavedCounter { key, class, refused, usage: word.usage() }, &rate, usage);
-                }
+    /// Visits every live counter. Traffic goes on meanwhile.
+    pub fn each_live(&self, now: Nanos, mut visit: impl FnMut(SavedCounter, Algorithm)) {
+        self.each_live_slot(now, |slot| {
+            let Some((key, word)) = self.buckets.read(slot) else { return };
+            let counter = SavedCounter { key, class: word.class(), refused: word.has_refused(), usage: word.usage() };
+            visit(counter, self.classes.rate(word.class()).algorithm);
+        });
+    }
+
+    fn each_live_slot(&self, now: Nanos, mut visit: impl FnMut(Slot)) {
+        for slot in self.buckets.all().iter().flat_map(|bucket| bucket.slots().take(bucket.used())) {
+            let word = slot.word();
+            if word.class() != 0 && !self.classes.judge(word.usage(), word.class(), now).1.is_empty() {
+                visit(slot);
             }
         }
     }
 
     pub fn live(&self, now: Nanos) -> u64 {
         let mut live = 0;
-        self.each_live(now, |_, _, _| live += 1);
+        self.each_live_slot(now, |_| live += 1);
         live
     }
 
@@ -140,7 +157,7 @@ impl Counters {
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(&*self.buckets) + size_of_val(&*self.shards) + size_of::<Self>()
+        self.buckets.all().len() * BUCKET_BYTES + size_of_val(&*self.shards) + size_of::<Self>()
     }
 
     pub fn saved_classes(&self) -> Vec<SavedClass> {
@@ -156,7 +173,7 @@ impl Counters {
         self.change(saved.key, &quota, now, |_| Change { usage: saved.usage, refused: saved.refused });
     }
 
-    #[inline]
+    #[inline(always)]
     fn usage(&self, word: Word, quota: &Quota, now: Nanos) -> Usage {
         match word.class() == quota.class {
             true => quota.rate.current(word.usage(), now),
@@ -164,7 +181,7 @@ impl Counters {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn change(&self, key: Key, quota: &Quota, now: Nanos, step: impl Fn(Usage) -> Change) -> Change {
         match self.change_existing(key, quota, now, &step) {
             Some(change) => change,
@@ -190,7 +207,7 @@ impl Counters {
 
     #[inline(never)]
     fn create(&self, key: Key, quota: &Quota, now: Nanos, step: &impl Fn(Usage) -> Change) -> Change {
-        let _shard = self.shards[self.home(key).0].lock().unwrap_or_else(PoisonError::into_inner);
+        let _shard = self.shards[self.home(key) / self.per_shard].lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(change) = self.change_existing(key, quota, now, step) {
             return change;
         }
@@ -200,7 +217,7 @@ impl Counters {
         }
         loop {
             let (slot, word, was_live) = self.cheapest_slot(key, now);
-            if slot.take(word, key, quota.class, change.refused, change.usage) {
+            if self.buckets.take(slot, word, key, |vacant| vacant.with(quota.class, change.refused, change.usage)) {
                 if was_live {
                     self.evicted.fetch_add(1, Relaxed);
                 }
@@ -212,7 +229,7 @@ impl Counters {
     /// The first free slot within reach, or else the live counter that is least missed.
     fn cheapest_slot(&self, key: Key, now: Nanos) -> (Slot<'_>, Word, bool) {
         let mut cheapest = None;
-        for slot in self.reach(key).flat_map(|bucket| (0..SLOTS).map(|index| bucket.slot(index))) {
+        for slot in self.reach(key).flat_map(Bucket::slots) {
             let word = slot.word();
             if word.class() == 0 {
                 return (slot, word, false);
@@ -232,31 +249,30 @@ impl Counters {
 
     #[inline(always)]
     fn find(&self, key: Key) -> Option<Slot<'_>> {
-        let (shard, offset) = self.home(key);
-        self.buckets[shard * self.per_shard + offset].find(key).or_else(|| self.find_displaced(key))
+        let likely = self.buckets.all()[self.home(key)].likely_slot(key);
+        if likely.holds(key) { Some(likely) } else { self.search(key) }
     }
 
     #[inline(never)]
-    fn find_displaced(&self, key: Key) -> Option<Slot<'_>> {
+    fn search(&self, key: Key) -> Option<Slot<'_>> {
         for bucket in self.reach(key) {
-            let found = bucket.find(key);
-            if found.is_some() || !bucket.has_filled() {
+            let found = bucket.slots().find(|slot| slot.holds(key));
+            if found.is_some() || bucket.used() < SLOTS {
                 return found;
             }
         }
         None
     }
 
-    /// The shard, by the key's high half, and the bucket within it, by the low half.
-    #[inline]
-    fn home(&self, key: Key) -> (usize, usize) {
-        let scale = |half: u64, range: usize| ((half * range as u64) >> 32) as usize;
-        (scale(key.get() >> 32, self.shards.len()), scale(key.get() & 0xffff_ffff, self.per_shard))
+    /// By the key's low half, reversed so that the bits of the fingerprint count least.
+    #[inline(always)]
+    fn home(&self, key: Key) -> usize {
+        ((u64::from((key.get() as u32).swap_bytes()) * self.buckets.all().len() as u64) >> 32) as usize
     }
 
     fn reach(&self, key: Key) -> impl Iterator<Item = &Bucket> {
-        let (shard, offset) = self.home(key);
-        let (before, from) = self.buckets[shard * self.per_shard..][..self.per_shard].split_at(offset);
+        let (home, offset) = (self.home(key), self.home(key) % self.per_shard);
+        let (before, from) = self.buckets.all()[home - offset..][..self.per_shard].split_at(offset);
         from.iter().chain(before).take(REACH)
     }
 }

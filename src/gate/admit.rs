@@ -85,32 +85,32 @@ impl Ticket {
         if self.route().upstream.is_none() {
             return Err(self.reject(&Problem::NO_ROUTE, request, clock));
         }
-        let body = match self.reads_calls().then(|| mcp::parse(body)).transpose() {
-            Ok(body) => body,
-            Err(cause) => return Err(self.reject(&cause.into(), request, clock)),
+        let parsed;
+        let body = if self.reads_calls() {
+            parsed = mcp::parse(body).map_err(|cause| self.reject(&cause.into(), request, clock))?;
+            Some(&parsed)
+        } else {
+            None
         };
-        let calls = match &body {
+        let calls = match body {
             _ if self.is_preflight || self.is_exempt => Calls::Free,
             Some(body) => Calls::Read(body),
             None => Calls::Unread,
         };
-        if let (Some(log), Some(body)) = (&mut self.log, &body) {
+        if let (Some(log), Some(body)) = (&mut self.log, body) {
             log.add_calls(body);
         }
         if self.claim.is_some() {
             self.draft_heirs(request, calls, clock);
         }
         let first = self.charges.len();
-        let mut charges = std::mem::take(&mut self.charges);
-        let drafted = self.draft_charges(request, &self.caller, calls, clock, &mut charges);
-        self.charges = charges;
-        if let Err(problem) = drafted {
+        let subject = Subject { request, caller: &self.caller };
+        if let Err(problem) = self.gate.draft_charges(&self.counted_as, subject, calls, clock, &mut self.charges) {
             self.charges.truncate(first);
             return Err(self.reject(&problem, request, clock));
         }
         let delay = self.voice().delay;
-        let (gate, subject, charges) =
-            (&*self.gate, Subject { request, caller: &self.caller }, &mut self.charges[first..]);
+        let (gate, charges) = (&*self.gate, &mut self.charges[first..]);
         let passage = if self.is_exempt {
             charges.iter_mut().for_each(|charge| charge.note(Decision::Read, Usage(0), self.now));
             Passage::Passes
@@ -121,7 +121,7 @@ impl Ticket {
         };
         self.record(first, passage, request);
         if passage != Passage::Passes {
-            return Err(self.refuse(passage, request, body.as_ref(), clock));
+            return Err(self.refuse(passage, request, body, clock));
         }
         self.conclude(if self.charges[first..].iter().any(|charge| charge.cost > 0) {
             Outcome::Allowed
@@ -153,10 +153,10 @@ impl Ticket {
     /// Fills in where the caller stands, for a reply that charges nothing.
     pub(super) fn read_counters(&mut self, request: &Request, calls: Calls, clock: &impl Clock) {
         let first = self.charges.len();
-        let mut charges = std::mem::take(&mut self.charges);
-        let _ = self.draft_charges(request, &self.caller, calls, clock, &mut charges);
-        self.gate.test_local(&mut charges[first..], self.now);
-        self.charges = charges;
+        let subject = Subject { request, caller: &self.caller };
+        // Only a body that has been read can make it fail.
+        let _ = self.gate.draft_charges(&self.counted_as, subject, calls, clock, &mut self.charges);
+        self.gate.test_local(&mut self.charges[first..], self.now);
     }
 
     /// Counts the decisions on `self.charges[first..]`.

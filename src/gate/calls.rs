@@ -1,12 +1,10 @@
 //! What a request costs under each limit of its routes.
 
 use super::charge::Subject;
-use super::{Charge, Ticket};
-use crate::caller::Caller;
+use super::{Charge, Gate};
 use crate::clock::Clock;
 use crate::config::{Limit, Mcp, Per, Route};
 use crate::mcp::Body;
-use crate::message::Request;
 use crate::reply::Problem;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
@@ -21,27 +19,26 @@ pub(super) enum Calls<'a, 'body> {
     Read(&'a Body<'body>),
 }
 
-impl Ticket {
+impl Gate {
     /// Adds a charge for each limit of each route. No limit is charged twice: where two readings
     /// of the path share one, the greater cost stands.
     #[inline]
     pub(super) fn draft_charges(
         &self,
-        request: &Request,
-        caller: &Caller,
+        routes: &[usize],
+        subject: Subject,
         calls: Calls,
         clock: &impl Clock,
         charges: &mut SmallVec<[Charge; 2]>,
     ) -> Result<(), Problem> {
-        let (gate, subject) = (&*self.gate, Subject { request, caller });
-        for &place in &self.counted_as {
-            let (route, earlier) = (&gate.policy.routes[place], charges.len());
+        for &place in routes {
+            let (route, earlier) = (&self.policy.routes[place], charges.len());
             for &limit in &route.limits {
-                if !gate.policy.limits[limit].applies_to(&request.headers) {
+                if !self.policy.limits[limit].applies_to(&subject.request.headers) {
                     continue;
                 }
                 let mut add = |tool: &str, cost| {
-                    let Some(charge) = gate.draft(limit, subject, tool, cost, place, clock) else { return };
+                    let Some(charge) = self.draft(limit, subject, tool, cost, place, clock) else { return };
                     match charges[..earlier].iter_mut().find(|other| other.key == charge.key) {
                         Some(other) if other.is_guard || other.cost >= charge.cost => {}
                         Some(other) => *other = charge,
@@ -50,7 +47,7 @@ impl Ticket {
                 };
                 match (&route.mcp, calls) {
                     (_, Calls::Free) => add("", 0),
-                    (Some(mcp), Calls::Read(body)) => costs(route, mcp, &gate.policy.limits[limit], body, add)?,
+                    (Some(mcp), Calls::Read(body)) => costs(route, mcp, &self.policy.limits[limit], body, add)?,
                     _ => add("", route.cost),
                 }
             }

@@ -118,7 +118,7 @@ impl<'a> Subject<'a> {
 
 impl Gate {
     /// `None` where the caller is unlimited. A concurrent limit counts requests, whatever they cost.
-    #[inline]
+    #[inline(always)]
     pub(super) fn draft(
         &self,
         place: usize,
@@ -143,7 +143,7 @@ impl Gate {
             is_anonymous,
             is_guard: false,
             is_shadow: limit.shadow,
-            tool: tool.into(),
+            tool: if tool.is_empty() { Box::default() } else { tool.into() },
             route,
             quota: bound.quotas[tier],
             window: bound.quotas[tier].rate.period,

@@ -1,7 +1,7 @@
 //! The first step: the route and the caller.
 
 use super::{Gate, Ticket};
-use crate::caller::{Address, Caller, Doubt, Identity, digest};
+use crate::caller::{Address, Caller, Doubt, Identity};
 use crate::clock::{Clock, Nanos};
 use crate::config::Policy;
 use crate::matching::{HostName, Rule, Spelling};
@@ -128,8 +128,8 @@ impl Ticket {
             has_method && rule.accept.as_ref().is_none_or(|media_type| asks_for(request, media_type))
         };
         let mut is_literal = true;
-        spelling.each_reading(|segments| {
-            let found = policy.router.find(&host, segments, fits);
+        spelling.each_reading(|reading| {
+            let found = policy.router.find(&host, reading, fits);
             if let Some(route) = found.filter(|route| !self.counted_as.contains(route)) {
                 self.counted_as.push(route);
             }
@@ -153,11 +153,7 @@ impl Ticket {
         let mut doubt = Doubt::Missing;
         for credential in credentials(policy, request) {
             let recalled = services.authority.as_ref().and_then(|authority| authority.recall(&credential, self.now));
-            let known = match recalled {
-                Some(identity) => Some(identity),
-                _ if policy.credentials.keys.is_empty() => None,
-                _ => policy.credentials.keys.get(&digest(&credential)).cloned(),
-            };
+            let known = recalled.or_else(|| policy.credentials.keys.find(&credential).cloned());
             if let Some(identity) = known {
                 (self.caller.identity, self.needs_lookup) = (Ok(identity), false);
                 return;

@@ -61,7 +61,8 @@ impl Ticket {
         let Some(claim) = self.claim.as_ref().filter(|_| self.caller.identity.is_err()) else { return };
         let proven = Caller { identity: Ok(claim.identity.clone()), ..self.caller.clone() };
         let mut heirs = SmallVec::new();
-        let _ = self.draft_charges(request, &proven, calls, clock, &mut heirs);
+        let _ =
+            self.gate.draft_charges(&self.counted_as, Subject { request, caller: &proven }, calls, clock, &mut heirs);
         heirs.retain(|heir: &mut Charge| !heir.is_anonymous && self.gate.policy.limits[heir.limit].needs_identity());
         if !self.gate.test_local(&mut heirs, self.now) {
             self.caller = proven;

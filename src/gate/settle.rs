@@ -93,7 +93,7 @@ impl Ticket {
         let limits = &self.gate.policy.limits;
         let shadow = self.charges.iter().find(|charge| charge.decision == Decision::Refused && charge.is_shadow);
         log.write(
-            entry,
+            &entry,
             &Line {
                 request_id: &self.request_id,
                 route: &self.voice().name,

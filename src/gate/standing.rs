@@ -177,7 +177,7 @@ impl Gate {
             let is_its_key = |key: &&Arc<Identity>| {
                 key.account == identity.account && (!limit.per.contains(&Per::App) || key.app == identity.app)
             };
-            identity.plan = self.policy.credentials.keys.values().find(is_its_key).and_then(|key| key.plan.clone());
+            identity.plan = self.policy.credentials.keys.iter().find(is_its_key).and_then(|key| key.plan.clone());
         }
         Ok(named)
     }
@@ -185,7 +185,7 @@ impl Gate {
     /// A key by its name, or `ACCOUNT/NAME`; a token by `ACCOUNT/APP`.
     fn key_named(&self, text: &str) -> Result<Identity, String> {
         let is_meant = |key: &&Arc<Identity>| *key.name == *text || key.label() == text;
-        let mut keys = self.policy.credentials.keys.values().filter(is_meant);
+        let mut keys = self.policy.credentials.keys.iter().filter(is_meant);
         match (keys.next(), keys.next()) {
             (Some(key), None) => Ok(Identity::clone(key)),
             (Some(key), Some(_)) => {

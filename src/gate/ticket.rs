@@ -1,7 +1,7 @@
 //! One request's passage through the gate.
 
 use super::Gate;
-use super::charge::{Charge, Decision};
+use super::charge::Charge;
 use super::proof::Claim;
 use crate::caller::Caller;
 use crate::clock::{Clock, Nanos, seconds};
@@ -106,39 +106,39 @@ impl Ticket {
         self.charges.iter().rev().filter(|charge| charge.refuses()).max_by_key(|charge| charge.wait)
     }
 
-    /// The server's limits show only when they refuse, and shadow limits never.
-    #[inline]
+    /// The server's limits show only when they refuse, and shadow limits never. A trio shows the
+    /// longest wait, or else the strictest limit.
+    #[inline(always)]
     pub(super) fn notice(&self, clock: &impl Clock) -> Notice<'_> {
-        let mut limits = SmallVec::<[Shown; 2]>::new();
-        let mut last_limit = usize::MAX;
-        for charge in self
-            .charges
-            .iter()
-            .filter(|charge| !charge.is_shadow && (!charge.is_guard || charge.decision == Decision::Refused))
-        {
-            let shown = self.shown(charge);
-            match limits.last_mut() {
-                // A batch may call several tools of one `per = "tool"` limit.
-                Some(last) if charge.limit == last_limit => {
-                    *last = std::cmp::max_by_key(*last, shown, Shown::strictness)
-                }
-                _ => limits.push(shown),
-            }
-            last_limit = charge.limit;
-        }
         let style = &self.voice().style;
-        Notice {
-            lead: self
-                .refused_by()
-                .map(|charge| self.shown(charge))
-                .or_else(|| limits.iter().copied().max_by_key(Shown::strictness)),
-            limits,
+        let mut notice = Notice {
+            lead: None,
+            limits: SmallVec::new(),
             style,
             request_id: &self.request_id,
             origin: self.origin.map(|place| style.cors_origins[place].as_str()),
             wall: if style.dialects.epoch { seconds(clock.wall()) } else { 0 },
             is_grpc: self.is_grpc,
+        };
+        let (mut last_limit, mut lead_wait) = (usize::MAX, None);
+        for charge in self.charges.iter().filter(|charge| !charge.is_shadow && (!charge.is_guard || charge.refuses())) {
+            let (shown, wait) = (self.shown(charge), charge.refuses().then_some(charge.wait));
+            if notice
+                .lead
+                .is_none_or(|lead| wait > lead_wait || (lead_wait.is_none() && shown.strictness() > lead.strictness()))
+            {
+                (notice.lead, lead_wait) = (Some(shown), wait);
+            }
+            match notice.limits.last_mut() {
+                // A batch may call several tools of one `per = "tool"` limit.
+                Some(last) if charge.limit == last_limit => {
+                    *last = std::cmp::max_by_key(*last, shown, Shown::strictness)
+                }
+                _ => notice.limits.push(shown),
+            }
+            last_limit = charge.limit;
         }
+        notice
     }
 
     #[inline]

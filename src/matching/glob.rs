@@ -52,7 +52,7 @@ impl PathGlob {
     }
 
     /// Paths that the glob matches and that others match only by being at least as wide.
-    pub(super) fn witnesses(&self) -> impl Iterator<Item = Vec<Vec<u8>>> {
+    pub(super) fn witnesses(&self) -> impl Iterator<Item = Vec<u8>> {
         let spelt = |segments: &[Segment], depth: usize| {
             let spell = |segment: &Segment| match segment {
                 Segment::Literal(text) => vec![text.to_vec()],
@@ -61,7 +61,7 @@ impl PathGlob {
                 }
                 Segment::Span => vec![ANYTHING.into(); depth],
             };
-            segments.iter().flat_map(spell).collect()
+            segments.iter().flat_map(spell).collect::<Vec<_>>().join(&b'/')
         };
         [1, 0, 2, 3, 40]
             .into_iter()

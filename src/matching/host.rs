@@ -1,5 +1,6 @@
 //! Host names, and the patterns `example.com` and `*.example.com`.
 
+use crate::message::byte_set;
 use rapidhash::RapidHashMap;
 use smallvec::SmallVec;
 
@@ -25,10 +26,15 @@ impl HostName {
 
     /// Whether an authority is a name or an address, with an optional port, and nothing more.
     pub fn is_valid(authority: &[u8]) -> bool {
-        let (name, port) = authority.split_at(Self::without_port(authority).len());
-        let name_is_valid = match name {
-            [b'[', address @ .., b']'] => address.iter().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(byte)),
-            _ => name.iter().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_' | b'~')),
+        static IN_NAME: [bool; 256] = byte_set(true, b".-_~");
+        let (name_is_valid, port) = match authority.first() {
+            Some(b'[') => {
+                let (name, port) = authority.split_at(Self::without_port(authority).len());
+                let is_address =
+                    |inside: &[u8]| inside.iter().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(byte));
+                (name[1..].strip_suffix(b"]").is_some_and(is_address), port)
+            }
+            _ => (true, &authority[authority.iter().take_while(|&&byte| IN_NAME[usize::from(byte)]).count()..]),
         };
         let port_is_valid =
             port.split_first().is_none_or(|(&colon, digits)| colon == b':' && digits.iter().all(u8::is_ascii_digit));
@@ -83,7 +89,7 @@ impl<T> Hosts<T> {
 
     /// The entries that cover a host, the narrowest first.
     pub fn covering<'s>(&'s self, host: &HostName) -> impl Iterator<Item = &'s T> {
-        let name = &host.0[..];
+        let name = if self.is_empty() { &[] } else { &host.0[..] };
         let starts = (0..name.len()).filter(move |&at| at == 0 || name[at] == b'.');
         starts.filter_map(move |at| self.0.get(&name[at..]))
     }

@@ -1,6 +1,7 @@
 //! The ways in which an upstream may read a path. No spelling escapes a route, because a request
 //! is counted under each of them.
 
+use crate::message::byte_set;
 use percent_encoding::percent_decode;
 use std::borrow::Cow;
 
@@ -29,40 +30,49 @@ pub struct TooAmbiguous;
 pub struct Spelling<'a> {
     /// What the upstream gets: the caller's own bytes, with dot segments resolved.
     pub forwarded: Cow<'a, str>,
+    /// It needs no decoding, and has no empty or dot segment but at its ends.
     is_plain: bool,
+    has_capitals: bool,
     habits: u8,
 }
 
 impl<'a> Spelling<'a> {
     #[inline]
     pub fn of(path: &'a str) -> Result<Self, TooAmbiguous> {
-        let (mut is_plain, mut last) = (true, 0);
-        for byte in path.bytes() {
-            is_plain &=
-                !(byte >= 0x80 || matches!(byte, b'%' | b'\\' | b';') || (last == b'/' && matches!(byte, b'.' | b'/')));
-            last = byte;
-        }
+        static PLAIN: [bool; 256] = byte_set(false, b"abcdefghijklmnopqrstuvwxyz0123456789-_~+,:=@*");
+        let (bytes, mut has_capitals) = (path.as_bytes(), false);
+        let is_plain = bytes.iter().enumerate().all(|(place, &byte)| match byte {
+            _ if PLAIN[usize::from(byte)] => true,
+            b'/' | b'.' => place == 0 || bytes[place - 1] != b'/',
+            _ => {
+                has_capitals = true;
+                byte.is_ascii_uppercase()
+            }
+        });
         if is_plain {
-            return Ok(Self { forwarded: path.into(), is_plain, habits: 0 });
+            return Ok(Self { forwarded: path.into(), is_plain, has_capitals, habits: 0 });
         }
         let forwarded = resolve_dots(path);
         match habits(forwarded.as_bytes()) {
             habits if habits.count_ones() > MOST_HABITS => Err(TooAmbiguous),
-            habits => Ok(Self { forwarded, is_plain, habits }),
+            habits => Ok(Self { forwarded, is_plain, has_capitals, habits }),
         }
     }
 
-    /// Gives the segments of each reading, decoded and in lower case. The literal one comes first.
+    /// Gives each reading, decoded and in lower case, with slashes between its segments. A slash
+    /// within a segment is given as a NUL. The literal reading comes first.
     #[inline]
-    pub fn each_reading(&self, mut visit: impl FnMut(&mut dyn Iterator<Item = &[u8]>)) {
+    pub fn each_reading(&self, mut visit: impl FnMut(&[u8])) {
         let path = self.forwarded.as_bytes();
-        if self.is_plain {
-            let mut lower = smallvec::SmallVec::<[u8; 256]>::from_slice(path);
-            lower.make_ascii_lowercase();
-            return visit(&mut lower.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty()));
-        }
+        let mut lower = smallvec::SmallVec::<[u8; 256]>::new();
         for habits in (0..=self.habits).filter(|subset| subset & !self.habits == 0) {
-            visit(&mut read(path, habits).iter().map(Vec::as_slice));
+            if !self.is_plain {
+                lower = read(path, habits).into();
+            } else if self.has_capitals {
+                lower.extend_from_slice(path);
+                lower.make_ascii_lowercase();
+            }
+            visit(if self.is_plain && !self.has_capitals { path } else { &lower });
         }
     }
 }
@@ -72,7 +82,10 @@ fn decode(text: &[u8]) -> Cow<'_, [u8]> {
 }
 
 fn lower(text: &[u8]) -> Vec<u8> {
-    std::str::from_utf8(text).map_or_else(|_| text.to_ascii_lowercase(), |text| text.to_lowercase().into_bytes())
+    let mut lower =
+        std::str::from_utf8(text).map_or_else(|_| text.to_ascii_lowercase(), |text| text.to_lowercase().into_bytes());
+    lower.iter_mut().filter(|byte| **byte == b'/').for_each(|slash| *slash = 0);
+    lower
 }
 
 /// A segment as it is matched.
@@ -129,7 +142,7 @@ fn trim(segment: &[u8]) -> &[u8] {
     &name[..name.iter().rposition(|&byte| !is_trimmed(byte)).map_or(0, |last| last + 1)]
 }
 
-fn read(path: &[u8], habits: u8) -> Vec<Vec<u8>> {
+fn read(path: &[u8], habits: u8) -> Vec<u8> {
     let has = |habit| habits & habit != 0;
     let path = if has(DECODES_FIRST) { decode(path) } else { path.into() };
     let mut parts = path.split(|&byte| byte == b'/' || (byte == b'\\' && has(BACKSLASH)));
@@ -146,6 +159,5 @@ fn read(path: &[u8], habits: u8) -> Vec<Vec<u8>> {
             segment => segments.push(lower(segment)),
         }
     }
-    segments.retain(|segment| !segment.is_empty());
-    segments
+    segments.join(&b'/')
 }

@@ -6,7 +6,7 @@
 use super::glob::{PathGlob, Segment, star_matches};
 use super::host::{HostName, HostPattern, Hosts};
 use rapidhash::RapidHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 /// What a route matches.
 #[derive(Clone, Debug, Default)]
@@ -31,11 +31,10 @@ type Active = SmallVec<[NodeId; 12]>;
 #[derive(Debug, Default)]
 struct Node {
     literal: RapidHashMap<Box<[u8]>, NodeId>,
-    /// The patterns `*.md` and the like, by their ending.
-    by_extension: RapidHashMap<Box<[u8]>, NodeId>,
-    starred: Vec<(Box<[u8]>, NodeId)>,
+    /// The first few of `literal`, again.
+    few: Vec<Branch>,
+    starred: Option<Box<Starred>>,
     span: Option<NodeId>,
-    is_span: bool,
     /// The routes whose glob ends here, in the file's order.
     routes: Vec<usize>,
 }
@@ -48,8 +47,57 @@ pub struct Router {
     roots: Hosts<NodeId>,
 }
 
-fn extension(segment: &[u8]) -> Option<&[u8]> {
-    segment.iter().rposition(|&byte| byte == b'.').map(|dot| &segment[dot..])
+/// Segments with stars, by the text before the first star or after the last, whichever is longer.
+#[derive(Debug, Default)]
+struct Starred {
+    by_anchor: [RapidHashMap<Box<[u8]>, Vec<Branch>>; 2],
+    /// Each side and length that is in use.
+    anchors: Vec<(usize, usize)>,
+}
+
+type Branch = (Box<[u8]>, NodeId);
+
+impl Starred {
+    fn anchor(text: &[u8], (side, length): (usize, usize)) -> Option<&[u8]> {
+        if side == 0 { text.get(..length) } else { text.get(text.len().checked_sub(length)?..) }
+    }
+
+    fn get_or_insert(&mut self, pattern: &[u8], fresh: NodeId) -> NodeId {
+        let pieces = || pattern.split(|&byte| byte == b'*').map(<[u8]>::len);
+        let (start, end) = (pieces().next().unwrap_or(0), pieces().next_back().unwrap_or(0));
+        let anchor = if start >= end { (0, start) } else { (1, end) };
+        if !self.anchors.contains(&anchor) {
+            self.anchors.push(anchor);
+        }
+        let alike =
+            self.by_anchor[anchor.0].entry(Self::anchor(pattern, anchor).unwrap_or_default().into()).or_default();
+        alike
+            .iter()
+            .find(|(known, _)| **known == *pattern)
+            .map(|(_, child)| *child)
+            .unwrap_or_else(|| alike.push_mut((pattern.into(), fresh)).1)
+    }
+
+    fn matching(&self, segment: &[u8], mut enter: impl FnMut(NodeId)) {
+        for alike in
+            self.anchors.iter().filter_map(|&anchor| self.by_anchor[anchor.0].get(Self::anchor(segment, anchor)?))
+        {
+            alike.iter().filter(|(pattern, _)| star_matches(pattern, segment)).for_each(|(_, child)| enter(*child));
+        }
+    }
+}
+
+/// Up to this many names are compared one by one, which is quicker than hashing.
+const FEW: usize = 6;
+
+impl Node {
+    #[inline]
+    fn literal(&self, segment: &[u8]) -> Option<NodeId> {
+        match self.literal.len() {
+            0..=FEW => self.few.iter().find(|(name, _)| **name == *segment).map(|(_, child)| *child),
+            _ => self.literal.get(segment).copied(),
+        }
+    }
 }
 
 impl Router {
@@ -78,42 +126,34 @@ impl Router {
         !self.roots.is_empty()
     }
 
-    /// The first route that matches these segments, among those for which `fits` holds.
+    /// The first route that matches a reading of a path, among those for which `fits` holds.
     #[inline]
-    pub fn find(
-        &self,
-        host: &HostName,
-        segments: &mut dyn Iterator<Item = &[u8]>,
-        fits: impl Fn(&Rule) -> bool,
-    ) -> Option<usize> {
-        let (mut active, mut next): (Active, Active) = (smallvec![], smallvec![]);
-        let (mut active, mut next) = (&mut active, &mut next);
-        self.enter(0, active);
-        self.roots.covering(host).for_each(|&root| self.enter(root, active));
-        for segment in segments {
-            next.clear();
-            for &id in active.iter() {
-                let node = &self.nodes[id as usize];
-                if node.is_span {
-                    self.enter(id, next);
+    pub fn find(&self, host: &HostName, path: &[u8], fits: impl Fn(&Rule) -> bool) -> Option<usize> {
+        // A `**` stays active to the end of the path. Any other node is active for one segment.
+        let (mut spans, mut lists) = (Active::new(), [Active::new(), Active::new()]);
+        let [here, next] = &mut lists;
+        let (mut here, mut next) = (here, next);
+        self.enter(0, here, &mut spans);
+        self.roots.covering(host).for_each(|&root| self.enter(root, here, &mut spans));
+        for segment in path.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty()) {
+            for place in 0..here.len() + spans.len() {
+                let node = &self.nodes[here.get(place).copied().unwrap_or_else(|| spans[place - here.len()]) as usize];
+                if let Some(child) = node.literal(segment) {
+                    self.enter(child, next, &mut spans);
                 }
-                if let Some(&child) = node.literal.get(segment) {
-                    self.enter(child, next);
-                }
-                if !node.by_extension.is_empty()
-                    && let Some(&child) = extension(segment).and_then(|ending| node.by_extension.get(ending))
-                {
-                    self.enter(child, next);
-                }
-                for (_, child) in node.starred.iter().filter(|(pattern, _)| star_matches(pattern, segment)) {
-                    self.enter(*child, next);
+                if let Some(starred) = &node.starred {
+                    starred.matching(segment, |child| self.enter(child, next, &mut spans));
                 }
             }
-            std::mem::swap(&mut active, &mut next);
+            here.clear();
+            std::mem::swap(&mut here, &mut next);
         }
-        let first =
-            |&id: &NodeId| self.nodes[id as usize].routes.iter().copied().find(|&route| fits(&self.rules[route]));
-        active.iter().filter_map(first).min()
+        let mut first = usize::MAX;
+        for &id in here.iter().chain(&spans) {
+            let mut earlier = self.nodes[id as usize].routes.iter().copied().take_while(|&route| route < first);
+            first = earlier.find(|&route| fits(&self.rules[route])).unwrap_or(first);
+        }
+        (first != usize::MAX).then_some(first)
     }
 
     /// An earlier route that takes requests from `route`, if earlier routes take them all.
@@ -130,7 +170,7 @@ impl Router {
                     (rule.methods.is_empty() || rule.lists_method(method))
                         && (rule.accept.is_none() || rule.accept == own.accept)
                 };
-                match self.find(host, &mut path.iter().map(Vec::as_slice), fits) {
+                match self.find(host, &path, fits) {
                     Some(first) if first < route => shadow = shadow.or(Some(first)),
                     _ => return None,
                 }
@@ -139,12 +179,13 @@ impl Router {
         shadow
     }
 
-    #[inline]
-    fn enter(&self, id: NodeId, active: &mut Active) {
-        let mut next = Some(id);
-        while let Some(id) = next.filter(|id| !active.contains(id)) {
-            active.push(id);
-            next = self.nodes[id as usize].span;
+    #[inline(always)]
+    fn enter(&self, id: NodeId, nodes: &mut Active, spans: &mut Active) {
+        nodes.push(id);
+        let mut span = self.nodes[id as usize].span;
+        while let Some(id) = span.filter(|id| !spans.contains(id)) {
+            spans.push(id);
+            span = self.nodes[id as usize].span;
         }
     }
 
@@ -161,20 +202,13 @@ impl Router {
         let child = match segment {
             Segment::Literal(text) => *node.literal.entry(text.clone()).or_insert(fresh),
             Segment::Span => *node.span.get_or_insert(fresh),
-            Segment::Starred(pattern) => match pattern.strip_prefix(b"*") {
-                Some(ending) if !ending.contains(&b'*') && extension(ending) == Some(ending) => {
-                    *node.by_extension.entry(ending.into()).or_insert(fresh)
-                }
-                _ => node.starred.iter().find(|(known, _)| known == pattern).map(|(_, child)| *child).unwrap_or_else(
-                    || {
-                        node.starred.push((pattern.clone(), fresh));
-                        fresh
-                    },
-                ),
-            },
+            Segment::Starred(pattern) => node.starred.get_or_insert_default().get_or_insert(pattern, fresh),
         };
+        if let (Segment::Literal(text), true) = (segment, child == fresh && node.literal.len() <= FEW) {
+            node.few.push((text.clone(), child));
+        }
         if child == fresh {
-            self.nodes.push(Node { is_span: *segment == Segment::Span, ..Node::default() });
+            self.nodes.push(Node::default());
         }
         child
     }

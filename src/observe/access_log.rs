@@ -142,7 +142,7 @@ impl AccessLog {
         Ok(log)
     }
 
-    pub fn write(&self, entry: Box<LogEntry>, line: &Line) {
+    pub fn write(&self, entry: &LogEntry, line: &Line) {
         if self.config.refusals_only && line.outcome != Outcome::Refused && line.shadow.is_none() {
             return;
         }

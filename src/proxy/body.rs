@@ -6,6 +6,8 @@ use crate::caller::Address;
 use crate::config::Bounds;
 use crate::reply::Problem;
 
+/// The largest body that is sent in one write with its head, or is read just to keep the connection.
+pub const SMALL_BODY: u64 = 64 << 10;
 /// A body this small costs no more than the connection's read buffer, so the connections bound it.
 const UNCOUNTED: usize = 16 << 10;
 

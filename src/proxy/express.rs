@@ -4,11 +4,12 @@
 //! that Pingora's path uses. Only the moving of bytes is done here.
 
 use super::framing::Framing;
-use super::h1::{Admitted, Connection, Next, end_head};
+use super::h1::{Admitted, Connection, Next};
 use super::head::Manner;
+use super::heads::Answer;
 use super::pool;
 use super::upstream::{Attempts, Balancer, ServerAddress};
-use super::watch::{Interrupt, is_draining};
+use super::watch::Interrupt;
 use super::wire::{Socket, Wire};
 use crate::clock::{Clock, Nanos};
 use crate::gate::Ticket;
@@ -38,7 +39,7 @@ impl From<Interrupt> for Stop {
 
 /// What the head of an answer says of the rest.
 #[derive(Clone, Copy)]
-struct Answer {
+struct Rest {
     is_interim: bool,
     framing: Framing,
     server_stays: bool,
@@ -117,7 +118,7 @@ async fn ask(
     manner: Manner,
     deadline: Nanos,
     out: &mut Vec<u8>,
-) -> Result<Answer, Stop> {
+) -> Result<Rest, Stop> {
     // If the write fails, the upstream may still have answered early. Reading finds out.
     while !message.is_empty() && caller.watch.until(deadline, |cx| server.poll_send(cx, &mut message)).await?.is_ok() {}
     loop {
@@ -129,7 +130,7 @@ async fn ask(
         read.await??;
         while let Some(answer) = take_head(caller, server, ticket, manner, out).map_err(Stop::Failed)? {
             if !answer.is_interim {
-                return Ok(Answer { server_stays: answer.server_stays && message.is_empty(), ..answer });
+                return Ok(Rest { server_stays: answer.server_stays && message.is_empty(), ..answer });
             }
             caller.send(out).await.map_err(|()| Stop::CallerGone)?;
             out.clear();
@@ -145,13 +146,19 @@ fn take_head(
     ticket: &mut Ticket,
     manner: Manner,
     out: &mut Vec<u8>,
-) -> Result<Option<Answer>, Problem> {
+) -> Result<Option<Rest>, Problem> {
     let bytes = server.input.data();
-    let mut lines = [const { MaybeUninit::uninit() }; MOST_LINES];
-    let mut head = httparse::Response::new(&mut []);
-    let mut parser = httparse::ParserConfig::default();
-    parser.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
-    let length = match parser.parse_response_with_uninit_headers(&mut head, bytes, &mut lines) {
+    let (mut lines, mut lenient_lines) = ([const { MaybeUninit::uninit() }; MOST_LINES], Vec::new());
+    let (mut head, mut parser) = (httparse::Response::new(&mut []), httparse::ParserConfig::default());
+    let mut parsed = parser.parse_response_with_uninit_headers(&mut head, bytes, &mut lines);
+    let is_old_fashioned = parsed.is_err();
+    if is_old_fashioned {
+        // Pingora accepts these two, which a proxy must mend (RFC 9112 section 5).
+        parser.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
+        lenient_lines.resize(MOST_LINES, MaybeUninit::uninit());
+        parsed = parser.parse_response_with_uninit_headers(&mut head, bytes, &mut lenient_lines);
+    }
+    let length = match parsed {
         Ok(httparse::Status::Complete(length)) => length,
         Ok(httparse::Status::Partial) if bytes.len() < LARGEST_HEAD => return Ok(None),
         _ => return Err(Problem::NO_ANSWER),
@@ -159,9 +166,7 @@ fn take_head(
     // This request asked for no upgrade.
     let status = head.code.filter(|&status| status >= 100 && status != 101).ok_or(Problem::NO_ANSWER)?;
     let (unfolded, unfolded_lines): (Vec<_>, Vec<_>);
-    let lines = if memchr::memchr_iter(b'\n', &bytes[..length]).count() == head.headers.len() + 2 {
-        &*head.headers
-    } else {
+    let lines = if is_old_fashioned {
         unfolded = head.headers.iter().map(|line| pingora::http::header_value_from_slice(line.value)).collect();
         unfolded_lines = head
             .headers
@@ -170,31 +175,19 @@ fn take_head(
             .map(|(line, value)| Header { name: line.name, value: value.as_bytes() })
             .collect();
         &unfolded_lines
+    } else {
+        &*head.headers
     };
     let headers = Headers::new(lines);
     let framing = Framing::of_answer(status, manner.is_head, &headers).map_err(|_| Problem::NO_ANSWER)?;
     let is_sound =
         !(headers.has(Field::TransferEncoding) && headers.has(Field::ContentLength)) && framing != Framing::UntilClose;
-    let answer = Answer {
-        is_interim: status < 200,
-        framing,
-        server_stays: is_sound && head.version == Some(1) && !headers.lists(Field::Connection, "close"),
-        caller_stays: manner.keeps_alive && !is_draining(),
-    };
-    let clock = &caller.watch.proxy.clock;
+    let server_stays = is_sound && head.version == Some(1) && !headers.asks_to_close();
     out.reserve(bytes.len() + 512);
-    out.put("HTTP/1.1 ").put_number(status.into()).put(" ").put(head.reason.unwrap_or_default()).put("\r\n");
-    ticket.settle(status, &headers, clock, out);
-    if framing == Framing::UntilClose {
-        out.put("Transfer-Encoding: chunked\r\n");
-    }
-    match answer.is_interim {
-        true => out.extend(b"\r\n"),
-        false => end_head(out, answer.caller_stays, ticket.now(), clock),
-    }
-    drop(headers);
+    let answer = Answer { status, reason: head.reason.unwrap_or_default(), headers: &headers, framing };
+    let caller_stays = answer.write(out, ticket, manner, &caller.watch.proxy.clock);
     server.input.consume(length);
-    Ok(Some(answer))
+    Ok(Some(Rest { is_interim: status < 200, framing, server_stays, caller_stays }))
 }
 
 /// Sends the head in `out`, and the body as it comes. `keep` takes a connection that can serve again.
@@ -203,8 +196,8 @@ async fn relay(
     caller: &mut Connection,
     mut server: Wire,
     mut out: Vec<u8>,
-    answer: Answer,
-    ticket: Ticket,
+    answer: Rest,
+    ticket: Box<Ticket>,
     idle: Nanos,
     keep: impl FnOnce(tokio::net::TcpStream, Nanos),
 ) -> Next {

@@ -6,15 +6,17 @@
 use super::Proxy;
 use super::framing::Framing;
 use super::head::Manner;
+use super::heads::Answer;
+use super::maps::{MapEdits, lines_of, response_parts};
 use super::upstream::{Attempts, Balancer, MOST_ATTEMPTS, ServerAddress};
-use super::watch::{Interrupt, Watch, is_draining};
+use super::watch::{Interrupt, Watch};
 use crate::clock::{Clock, Nanos, SECOND};
 use crate::gate::Ticket;
-use crate::message::{Header, Headers};
-use crate::reply::{Edits, Problem, Reply};
+use crate::message::Headers;
+use crate::reply::{Problem, Reply};
 use async_trait::async_trait;
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, header};
+use http::header;
 use pingora::apps::HttpServerApp;
 use pingora::http::ResponseHeader;
 use pingora::modules::http::HttpModules;
@@ -25,7 +27,6 @@ use pingora::server::ShutdownWatch;
 use pingora::server::configuration::ServerConf;
 use pingora::upstreams::peer::HttpPeer;
 use pingora::{Error, ErrorSource, ErrorType, Result};
-use smallvec::SmallVec;
 use std::future::poll_fn;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -56,7 +57,7 @@ pub struct Exchange(Arc<Mutex<State>>);
 pub struct State {
     proxy: &'static Proxy,
     /// It is given up as soon as the answer is whole.
-    ticket: Option<Ticket>,
+    ticket: Option<Box<Ticket>>,
     upstream: Arc<Balancer>,
     attempts: Attempts,
     /// `None` for an HTTP/2 caller.
@@ -68,6 +69,9 @@ pub struct State {
     progress: Nanos,
     /// The upstream's socket, while Pingora is waiting on it for a head.
     socket: Option<RawFd>,
+    /// For an HTTP/1 caller: the heads to send in place of the next that Pingora writes, and how many those are.
+    pub heads: Vec<u8>,
+    pub heads_to_replace: usize,
     pub is_answered: bool,
     pub is_tunnel: bool,
     pub problem: Option<Problem>,
@@ -76,7 +80,7 @@ pub struct State {
 impl Exchange {
     pub fn new(
         proxy: &'static Proxy,
-        ticket: Ticket,
+        ticket: Box<Ticket>,
         upstream: &Arc<Balancer>,
         manner: Option<Manner>,
         is_idempotent: bool,
@@ -99,6 +103,8 @@ impl Exchange {
             body: None,
             pause: is_sending.then_some(pause),
             socket: None,
+            heads: Vec::new(),
+            heads_to_replace: 0,
             is_answered: false,
             is_tunnel: false,
             problem: None,
@@ -175,40 +181,6 @@ pub async fn run(
         }
     })
     .await
-}
-
-/// Edits for a header map, which cannot be changed while it is being read.
-#[derive(Default)]
-pub struct MapEdits {
-    pub removed: SmallVec<[HeaderName; 4]>,
-    pub added: Vec<u8>,
-}
-
-impl Edits for MapEdits {
-    fn keep(&mut self, _: &Header) {}
-
-    fn remove(&mut self, line: &Header) {
-        self.removed.extend(HeaderName::try_from(line.name).ok());
-    }
-
-    fn added(&mut self) -> &mut Vec<u8> {
-        self.added.reserve(256);
-        &mut self.added
-    }
-}
-
-pub fn lines_of(map: &http::HeaderMap) -> Vec<Header<'_>> {
-    map.iter().map(|(name, value)| Header { name: name.as_str(), value: value.as_bytes() }).collect()
-}
-
-/// Reads back the lines that `reply` wrote.
-pub fn fields(lines: Vec<u8>) -> impl Iterator<Item = (Bytes, HeaderValue)> {
-    let mut rest = Bytes::from(lines);
-    std::iter::from_fn(move || {
-        let (colon, end) = (memchr::memchr(b':', &rest)?, memchr::memchr(b'\n', &rest)?);
-        let line = rest.split_to(end + 1);
-        Some((line.slice(..colon), HeaderValue::from_maybe_shared(line.slice(colon + 2..end - 1)).ok()?))
-    })
 }
 
 struct Forwarder;
@@ -314,21 +286,36 @@ impl ProxyHttp for Forwarder {
         exchange: &mut Exchange,
     ) -> Result<()> {
         let state = &mut *exchange.state();
-        let (status, mut edits) = (answer.status.as_u16(), MapEdits::default());
-        let framing = {
-            let lines = lines_of(&answer.headers);
-            let headers = Headers::new(&lines);
-            let framing = Framing::of_answer(status, session.req_header().method == http::Method::HEAD, &headers);
-            let framing = framing.ok().filter(|_| status != 101 || session.is_upgrade_req());
-            let framing = framing.ok_or_else(|| Error::new_up(ErrorType::InvalidHTTPHeader))?;
-            state.ticket.iter_mut().for_each(|ticket| ticket.settle(status, &headers, &state.proxy.clock, &mut edits));
-            framing
+        let (status, lines) = (
+            answer.status.as_u16(),
+            lines_of(
+                &answer.headers,
+                state.manner.map(|_| answer.case_header_iter().map(|(name, _)| name.as_slice())).into_iter().flatten(),
+            ),
+        );
+        let headers = Headers::new(&lines);
+        let framing = Framing::of_answer(status, session.req_header().method == http::Method::HEAD, &headers);
+        let framing = framing.ok().filter(|_| status != 101 || session.is_upgrade_req());
+        let (Some(framing), Some(ticket)) = (framing, &mut state.ticket) else {
+            return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
         };
-        edits.removed.iter().for_each(|name| _ = answer.remove_header(name));
-        for (name, value) in fields(edits.added) {
-            answer.append_header(name, value)?;
+        if let Some(manner) = state.manner {
+            let head =
+                Answer { status, reason: answer.get_reason_phrase().unwrap_or_default(), headers: &headers, framing };
+            state.heads.reserve(1024);
+            state.heads_to_replace += 1;
+            session.set_keepalive(head.write(&mut state.heads, ticket, manner, &state.proxy.clock).then_some(0));
+            if manner.is_http10 {
+                answer.remove_header(&header::TRANSFER_ENCODING);
+            }
+        } else {
+            let mut edits = MapEdits::default();
+            ticket.settle(status, &headers, &state.proxy.clock, &mut edits);
+            // HTTP/2 keeps no letter case, so the plain map is edited, which costs half as much.
+            let mut parts = http::response::Parts::from(std::mem::replace(answer, response_parts(status).into()));
+            edits.apply(&mut parts.headers);
+            *answer = parts.into();
         }
-        answer.set_version(http::Version::HTTP_11);
         if status == 101 {
             state.is_tunnel = true;
             session.set_read_timeout(None);
@@ -336,13 +323,7 @@ impl ProxyHttp for Forwarder {
             return Ok(());
         }
         (state.is_answered, state.socket, state.body) = (true, None, None);
-        state.progress = state.ticket.as_ref().map_or(state.progress, Ticket::now);
-        if let Some(manner) = state.manner {
-            // An HTTP/1.0 caller knows no chunks, so its body ends with the connection.
-            let is_unframed =
-                manner.is_http10 && answer.remove_header(&header::TRANSFER_ENCODING).is_some() && !framing.is_done();
-            session.set_keepalive((manner.keeps_alive && !is_unframed && !is_draining()).then_some(0));
-        }
+        state.progress = state.ticket.as_deref().map_or(state.progress, Ticket::now);
         Ok(())
     }
 

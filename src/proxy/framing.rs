@@ -59,13 +59,13 @@ impl Framing {
     #[inline]
     fn declared(headers: &Headers, sender: Sender) -> Result<Option<Self>, BadFraming> {
         let is_coded = headers.has(Field::TransferEncoding);
-        let mut values = headers.all(if is_coded { Field::TransferEncoding } else { Field::ContentLength });
-        match (values.next(), values.next()) {
+        let field = if is_coded { Field::TransferEncoding } else { Field::ContentLength };
+        match (headers.first(field), headers.has_several(field)) {
             (None, _) => Ok(None),
-            (Some(coding), None) if is_coded && coding.eq_ignore_ascii_case(b"chunked") => {
+            (Some(coding), false) if is_coded && coding.eq_ignore_ascii_case(b"chunked") => {
                 Ok(Some(Self::Chunked(Chunk::Size, sender)))
             }
-            (Some(length), None) if !is_coded => {
+            (Some(length), false) if !is_coded => {
                 number(length).map(|length| Some(Self::Length(length))).ok_or(BadFraming)
             }
             _ => Err(BadFraming),

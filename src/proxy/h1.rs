@@ -1,29 +1,26 @@
 //! An HTTP/1 connection. It never leaves this loop for good, so every bound holds on every request.
 
-use super::body::Whole;
+use super::body::{SMALL_BODY, Whole};
 use super::express;
 use super::framing::Framing;
 use super::h2::PREFACE_LINE;
 use super::handover;
 use super::head::{self, BAD_CHUNK, Head, MOST_LINES, Manner};
+use super::heads;
 use super::judge::{Inlet, judge, plan};
 use super::watch::{Interrupt, Watch, is_draining};
 use super::wire::{Socket, Wire};
-use super::{Balancer, Live};
 use crate::caller::Address;
-use crate::clock::{Clock, MILLISECOND, Nanos, SECOND, SystemClock};
+use crate::clock::{Clock, MILLISECOND, Nanos, SECOND};
 use crate::gate::Ticket;
-use crate::message::{Field, Put};
+use crate::message::Put;
 use crate::reply::{Problem, Reply};
-use std::cell::RefCell;
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use tokio::io::AsyncWrite;
 
-/// The largest body that is sent in one write with its head, or is read just to keep the connection.
-const SMALL_BODY: u64 = 64 << 10;
+const SHORTEST_LINE: usize = "a:\n".len();
 /// Clients often send a small body in a packet of its own. A slower one is streamed.
 const BODY_FOLLOWS_WITHIN: Nanos = 20 * MILLISECOND;
 /// At shutdown, a connection that was busy this recently gets to send one more request, which is
@@ -55,7 +52,7 @@ pub enum Next {
 
 /// A request that has passed the gate.
 pub struct Admitted {
-    pub ticket: Ticket,
+    pub ticket: Box<Ticket>,
     /// The head for the upstream and, if it is small, the body.
     pub message: Vec<u8>,
     /// A body that was read whole and is not in `message`.
@@ -73,7 +70,7 @@ impl Connection {
         self.pause = bounds.pause;
         let (mut began, mut searched) = (opened, 0);
         if self.wire.input.is_empty() {
-            let since = opened.unwrap_or_else(|| clock.now());
+            let since = opened.unwrap_or_else(|| clock.roughly_now());
             let (usual, draining) =
                 if opened.is_some() { (bounds.head_timeout, SECOND) } else { (bounds.idle, STILL_BUSY) };
             let first_bytes = poll_fn(|cx| match self.wire.poll_fill(cx) {
@@ -137,7 +134,7 @@ impl Connection {
         let (mut admitted, is_plain) = {
             // The head keeps the buffer, so that the body can be read while the head is borrowed.
             let bytes = std::mem::take(&mut self.wire.input);
-            let mut lines = Vec::with_capacity(MOST_LINES);
+            let mut lines = Vec::with_capacity(MOST_LINES.min(bytes.len() / SHORTEST_LINE));
             let is_tls = matches!(self.wire.socket, Socket::Tls(_));
             let head = match Head::parse(
                 bytes.data(),
@@ -162,14 +159,14 @@ impl Connection {
                 }
                 Err(None) => return Next::Abort,
             };
-            let message = upstream_head(&head, &ticket, body.as_ref(), upstream_of(&live, &ticket));
+            let message = heads::request(&head, &ticket, body.as_ref(), live.upstream_of(&ticket));
             let is_idempotent = matches!(head.request.method, "GET" | "HEAD" | "PUT" | "DELETE" | "OPTIONS" | "TRACE");
             (Admitted { ticket, message, body, manner: head.manner, is_idempotent }, head.is_plain)
         };
         if (admitted.body.is_some() || !self.unread.is_done()) && self.attach_body(&mut admitted).await.is_err() {
             return Next::Abort;
         }
-        let upstream = upstream_of(&live, &admitted.ticket);
+        let upstream = live.upstream_of(&admitted.ticket);
         if is_plain
             && admitted.body.is_none()
             && self.unread.is_done()
@@ -234,14 +231,7 @@ impl Connection {
         }
         let can_skip = matches!(self.unread, Framing::Length(..=SMALL_BODY)) && !self.owes_continue;
         let keeps_alive = manner.keeps_alive && can_skip && reply.status != 408 && !is_draining();
-        let reason = http::StatusCode::from_u16(reply.status).ok().and_then(|status| status.canonical_reason());
-        let mut out = Vec::with_capacity(160 + reply.headers.len() + reply.body.len());
-        out.put("HTTP/1.1 ").put_number(reply.status.into()).put(" ").put(reason.unwrap_or_default()).put("\r\n");
-        out.put(&reply.headers).put("Content-Length: ").put_number(reply.body.len() as u64).put("\r\n");
-        end_head(&mut out, keeps_alive, now, &self.watch.proxy.clock);
-        if !manner.is_head {
-            out.put(&reply.body);
-        }
+        let out = heads::reply(reply, manner, keeps_alive, now, &self.watch.proxy.clock);
         match self.send(&out).await {
             Ok(()) if keeps_alive && (self.unread.is_done() || Box::pin(self.skip_body(self.pause)).await) => {
                 Next::Reuse
@@ -323,53 +313,4 @@ impl Inlet for Connection {
     fn poll_gone(&mut self, cx: &mut Context) -> Poll<()> {
         self.wire.poll_gone(cx)
     }
-}
-
-pub fn upstream_of<'a>(live: &'a Live, ticket: &Ticket) -> &'a Arc<Balancer> {
-    &live.upstreams[ticket.route().upstream.expect("the gate admits no request without an upstream")]
-}
-
-/// The head is always written afresh, so the upstream reads only what was understood here.
-#[inline]
-fn upstream_head(head: &Head, ticket: &Ticket, body: Option<&Whole>, upstream: &Balancer) -> Vec<u8> {
-    let request = &head.request;
-    let framing = body.map_or(head.framing, |body| Framing::Length(body.as_ref().len() as u64));
-    let small_body = if let Framing::Length(length @ ..=SMALL_BODY) = framing { length as usize } else { 0 };
-    let mut out = Vec::with_capacity(head.length + 256 + small_body);
-    out.put(request.method)
-        .put(" ")
-        .put(ticket.target(request))
-        .put(" HTTP/1.1\r\nHost: ")
-        .put(upstream.host_for(request))
-        .put("\r\n");
-    ticket.edit_request(request, &mut out);
-    match framing {
-        Framing::Length(length) if request.has_body || request.headers.has(Field::ContentLength) => {
-            out.put("Content-Length: ").put_number(length).put("\r\n\r\n")
-        }
-        Framing::Chunked(..) => out.put("Transfer-Encoding: chunked\r\n\r\n"),
-        _ if head.is_websocket => out.put("Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"),
-        _ => out.put("\r\n"),
-    };
-    out
-}
-
-/// Ends a response's head as Pingora does.
-#[inline]
-pub fn end_head(out: &mut Vec<u8>, keeps_alive: bool, now: Nanos, clock: &SystemClock) {
-    thread_local! {
-        /// The `Date` line, and until when it is right.
-        static DATE: RefCell<(Nanos, String)> = const { RefCell::new((0, String::new())) };
-    }
-    DATE.with_borrow_mut(|(until, line)| {
-        if now >= *until {
-            *until = now + SECOND - clock.wall() % SECOND;
-            *line = format!("Date: {}\r\n", httpdate::fmt_http_date(std::time::SystemTime::now()));
-        }
-        out.put(line);
-    });
-    match keeps_alive {
-        true => out.put("Connection: keep-alive\r\n\r\n"),
-        false => out.put("Connection: close\r\n\r\n"),
-    };
 }

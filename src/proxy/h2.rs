@@ -2,9 +2,10 @@
 
 use super::adapter::Adapter;
 use super::body::Whole;
-use super::forward::{self, Exchange, MapEdits, fields, lines_of};
-use super::h1::upstream_of;
+use super::forward::{self, Exchange};
+use super::frames::Timed;
 use super::judge::{Inlet, judge, plan};
+use super::maps::{MapEdits, lines_of, response_parts};
 use super::watch::{Watch, is_draining};
 use super::wire::Wire;
 use super::{Proxy, head};
@@ -15,20 +16,16 @@ use crate::reply::{Problem, Reply};
 use async_trait::async_trait;
 use bytes::Bytes;
 use pingora::apps::{HttpServerApp, HttpServerOptions, ReusedHttpStream, ServerApp};
-use pingora::http::{RequestHeader, ResponseHeader};
 use pingora::protocols::http::ServerSession;
 use pingora::protocols::http::v2::server::{H2Options, HttpSession, default_h2_options};
 use pingora::server::ShutdownWatch;
 use std::future::poll_fn;
-use std::io;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 pub const PREFACE_LINE: &[u8] = b"PRI * HTTP/2.0\r\n";
-const PREFACE_BYTES: usize = 24;
 /// At shutdown, how long a connection with no stream may take to answer the GOAWAY.
 const FAREWELL: Nanos = 500 * MILLISECOND;
 /// What a caller may have in flight. The default of 64 KiB would throttle uploads over any distance.
@@ -48,15 +45,7 @@ pub async fn serve(
     options.h2_idle_timeout = Some(Duration::from_nanos(bounds.idle));
     let tls = matches!(wire.socket, super::wire::Socket::Tls(_));
     let app = Arc::new(Streams { proxy, peer, tls, entrance, options, open: Arc::new(()) });
-    let frames = Frames {
-        skip: PREFACE_BYTES,
-        header: [0; 9],
-        filled: 0,
-        is_in_block: true,
-        ends_block: true,
-        since: Some(opened),
-    };
-    let stream = Timed { wire, frames, watch: Watch::new(proxy), timeout: bounds.head_timeout };
+    let stream = Timed::new(wire, Watch::new(proxy), opened, bounds.head_timeout);
     let mut serving = app.process_new(Box::new(Adapter { stream, is_h2: true }), &shutdown);
     let mut look_at = proxy.clock.now() + bounds.idle;
     let mut was_quiet = false;
@@ -99,8 +88,9 @@ impl HttpServerApp for Streams {
     ) -> Option<ReusedHttpStream> {
         let (_open, mut watch) = (self.open.clone(), Watch::new(self.proxy));
         let ServerSession::H2(stream) = &mut session else { return None };
-        match self.admit(stream, &mut watch).await {
-            Ok(exchange) => _ = Box::pin(forward::run(&exchange, session, &mut watch, |_| {})).await,
+        let admitted = self.admit(stream, &mut watch).await;
+        match admitted {
+            Ok(exchange) => _ = forward::run(&exchange, session, &mut watch, |_| {}).await,
             Err(Some(reply)) => send_reply(&mut session, reply).await,
             Err(None) => {}
         }
@@ -127,10 +117,10 @@ impl Streams {
         stream.set_write_timeout(Some(Duration::from_nanos(pause)));
         // The head is taken out, so that the body can be read while the head is borrowed.
         let has_body = !stream.is_body_done();
-        let stand_in =
-            RequestHeader::build_no_case(stream.req_header().method.clone(), b"/", Some(0)).map_err(|_| None)?;
-        let mut head = std::mem::replace(stream.req_header_mut(), stand_in);
-        let lines = lines_of(&head.headers);
+        let (mut stand_in, ()) = http::Request::new(()).into_parts();
+        stand_in.method = stream.req_header().method.clone();
+        let mut head = http::request::Parts::from(std::mem::replace(stream.req_header_mut(), stand_in.into()));
+        let lines = lines_of(&head.headers, std::iter::empty());
         let (target, authority) =
             (head.uri.path_and_query().map_or("", |target| target.as_str()), head.uri.authority());
         let request = match lines.len() {
@@ -154,7 +144,7 @@ impl Streams {
         let mut inlet = Stream { stream, watch, pause, declared };
         let body = judge(proxy, &mut live, self.entrance, &mut ticket, &request, &mut inlet).await?;
 
-        let (upstream, mut edits) = (upstream_of(&live, &ticket), MapEdits::default());
+        let (upstream, mut edits) = (live.upstream_of(&ticket), MapEdits::default());
         ticket.edit_request(&request, &mut edits);
         edits.added.put_line("host", upstream.host_for(&request));
         if let Some(length) = body.as_ref().map(|body| body.as_ref().len() as u64).or(declared) {
@@ -165,19 +155,16 @@ impl Streams {
             edits.added.put("te: trailers\r\n");
         }
         // HTTP/2 may split cookies over lines, and HTTP/1 may not (RFC 9113 section 8.2.3).
-        if request.headers.all(Field::Cookie).nth(1).is_some() {
+        if request.headers.has_several(Field::Cookie) {
             edits.removed.push(http::header::COOKIE);
             edits.added.put_line("cookie", request.headers.all(Field::Cookie).collect::<Vec<_>>().join(&b"; "[..]));
         }
-        let target = ticket.target(&request).to_owned();
-        drop(request);
-        edits.removed.iter().for_each(|name| _ = head.remove_header(name));
-        fields(edits.added)
-            .try_for_each(|(name, value)| head.append_header(name, value).map(drop))
-            .map_err(|_| None)?;
-        head.set_raw_path(target.as_bytes()).map_err(|_| None)?;
+        let unchanged = head.uri.path_and_query().filter(|own| own.as_str() == ticket.target(&request)).cloned();
+        let target = unchanged.or_else(|| ticket.target(&request).parse().ok()).ok_or(None)?;
+        edits.apply(&mut head.headers);
+        head.uri = target.into();
         let is_idempotent = head.method.is_idempotent();
-        *stream.req_header_mut() = head;
+        *stream.req_header_mut() = head.into();
         let exchange = Exchange::new(proxy, ticket, upstream, None, is_idempotent, has_body && body.is_none());
         exchange.state().body = body.map(Bytes::from_owner);
         Ok(exchange)
@@ -226,89 +213,11 @@ impl Inlet for Stream<'_> {
 pub async fn send_reply(session: &mut ServerSession, reply: Reply) {
     let ServerSession::H2(stream) = session else { return };
     let has_body = !reply.body.is_empty() && stream.req_header().method != http::Method::HEAD;
-    let sent = async {
-        let mut head = ResponseHeader::build_no_case(reply.status, Some(16))?;
-        fields(reply.headers).try_for_each(|(name, value)| head.append_header(name, value).map(drop))?;
-        head.set_content_length(reply.body.len())?;
-        stream.write_response_header(Box::new(head), !has_body)?;
-        if has_body { stream.write_body(reply.body.into(), true).await } else { Ok(()) }
-    };
+    let mut head = response_parts(reply.status);
+    MapEdits { added: reply.headers, ..MapEdits::default() }.apply(&mut head.headers);
+    head.headers.insert(http::header::CONTENT_LENGTH, reply.body.len().into());
     // A failure means that the caller has gone.
-    let _ = sent.await;
-}
-
-/// Follows frame boundaries, only to know how long a head has been incomplete. Pingora has no
-/// deadline for the preface or for a header block.
-struct Frames {
-    /// What is left of the preface or of a frame's payload.
-    skip: usize,
-    header: [u8; 9],
-    filled: usize,
-    is_in_block: bool,
-    /// Whether the block ends with this frame.
-    ends_block: bool,
-    since: Option<Nanos>,
-}
-
-impl Frames {
-    fn pass(&mut self, mut bytes: &[u8]) {
-        const HEADERS: u8 = 1;
-        const CONTINUATION: u8 = 9;
-        const END_HEADERS: u8 = 4;
-        loop {
-            let skipped = self.skip.min(bytes.len());
-            (self.skip, bytes) = (self.skip - skipped, &bytes[skipped..]);
-            if self.skip == 0 && std::mem::take(&mut self.ends_block) {
-                (self.is_in_block, self.since) = (false, None);
-            }
-            let count = (self.header.len() - self.filled).min(bytes.len());
-            if count == 0 {
-                return;
-            }
-            self.header[self.filled..][..count].copy_from_slice(&bytes[..count]);
-            (self.filled, bytes) = ((self.filled + count) % self.header.len(), &bytes[count..]);
-            if self.filled == 0 {
-                let [a, b, c, kind, flags, ..] = self.header;
-                self.skip = u32::from_be_bytes([0, a, b, c]) as usize;
-                self.is_in_block |= kind == HEADERS;
-                self.ends_block = matches!(kind, HEADERS | CONTINUATION) && flags & END_HEADERS != 0;
-            }
-        }
-    }
-}
-
-struct Timed {
-    wire: Wire,
-    frames: Frames,
-    watch: Watch,
-    timeout: Nanos,
-}
-
-impl AsyncRead for Timed {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, out: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let (this, start) = (&mut *self, out.filled().len());
-        let read = Pin::new(&mut this.wire).poll_read(cx, out);
-        this.frames.pass(&out.filled()[start..]);
-        if this.frames.is_in_block {
-            let since = *this.frames.since.get_or_insert_with(|| this.watch.proxy.clock.now());
-            if this.watch.poll_until(cx, since + this.timeout).is_ready() {
-                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
-            }
-        }
-        read
-    }
-}
-
-impl AsyncWrite for Timed {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.wire).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.wire).poll_shutdown(cx)
+    if stream.write_response_header(Box::new(head.into()), !has_body).is_ok() && has_body {
+        let _ = stream.write_body(reply.body.into(), true).await;
     }
 }

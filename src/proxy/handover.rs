@@ -57,11 +57,10 @@ pub async fn forward(caller: &mut Connection, admitted: Admitted, upstream: &Arc
     session.set_pipelined_prefix(BytesMut::from(Bytes::from(message)));
     session.set_read_timeout(Some(Duration::from_nanos(caller.pause)));
     session.set_write_timeout(Some(Duration::from_nanos(caller.pause)));
-    session.set_ignore_info_resp(manner.is_http10);
     // Pingora does not flush within a body of known length. A failure shows at its next write.
     let is_reusable = forward::run(&exchange, session, &mut caller.watch, |cx| _ = lent.loan().poll_drain(cx)).await;
 
-    let out = {
+    let mut out = {
         let loan = &mut *lent.loan();
         loan.wire.input.is_streaming = false;
         loan.wire.input.consume(loan.cleared);
@@ -71,6 +70,7 @@ pub async fn forward(caller: &mut Connection, admitted: Admitted, upstream: &Arc
     };
     let (reply, is_whole) = {
         let mut state = exchange.state();
+        out.append(&mut state.heads);
         let is_whole = state.is_answered && state.problem.is_none();
         (state.finish(), is_whole)
     };
@@ -142,7 +142,16 @@ impl AsyncRead for Lent {
 
 impl AsyncWrite for Lent {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let mut loan = self.loan();
+        let loan = &mut *self.loan();
+        // Pingora writes each head in one piece, and all of them before any of the body.
+        if let state @ forward::State { heads_to_replace: 1.., .. } = &mut *loan.exchange.state() {
+            state.heads_to_replace -= 1;
+            match loan.out.is_empty() {
+                true => std::mem::swap(&mut loan.out, &mut state.heads),
+                false => loan.out.append(&mut state.heads),
+            }
+            return Poll::Ready(Ok(bytes.len()));
+        }
         if loan.out.len() + bytes.len() > GATHERED {
             ready!(loan.poll_drain(cx))?;
         }

@@ -3,7 +3,7 @@
 use super::framing::Framing;
 use crate::caller::Address;
 use crate::matching::HostName;
-use crate::message::{Field, Header, Headers, Request};
+use crate::message::{Field, Header, Headers, Request, byte_set};
 use crate::reply::Problem;
 use std::mem::MaybeUninit;
 
@@ -16,6 +16,8 @@ const BAD_HOST: Problem = Problem::malformed("The request must name one host.");
 const BAD_FRAMING: Problem =
     Problem::malformed("The request must have one Content-Length, or Transfer-Encoding: chunked alone.");
 pub const BAD_CHUNK: Problem = Problem::malformed("The request's chunked body is malformed.");
+
+static USUAL_IN_TARGET: [bool; 256] = byte_set(true, b"/?&=-._~%+:,;@!$'()*[]");
 
 pub struct Head<'a> {
     pub request: Request<'a>,
@@ -86,8 +88,7 @@ impl<'a> Head<'a> {
         if expects && !headers.all(Field::Expect).all(|wish| wish.eq_ignore_ascii_case(b"100-continue")) {
             return Err(Problem::EXPECTATION);
         }
-        let keeps_alive = !headers.lists(Field::Connection, "close")
-            && (!is_http10 || headers.lists(Field::Connection, "keep-alive"));
+        let keeps_alive = !headers.asks_to_close() && (!is_http10 || headers.lists(Field::Connection, "keep-alive"));
         Ok(Self {
             length,
             framing,
@@ -125,24 +126,18 @@ pub(super) fn request<'a>(
         return Err(Problem::CONNECT);
     }
     // No client sends a fragment, and servers differ on whether it is part of the path.
-    let is_usual = target
-        .bytes()
-        .fold(true, |is_usual, byte| is_usual & !matches!(byte, b'#' | b'<' | b'>' | b'`' | b'"' | 0x7f..));
+    let is_usual = target.bytes().all(|byte| USUAL_IN_TARGET[usize::from(byte)]);
     let target = if is_usual { target } else { target.split('#').next().unwrap_or_default() };
     let is_path = target.starts_with('/') || (target == "*" && method == "OPTIONS");
     // Pingora holds a target in this type, so what does not fit it is refused on every path.
     if !is_path || ((!is_usual || target.len() > 60_000) && http::uri::PathAndQuery::try_from(target).is_err()) {
         return Err(BAD_TARGET);
     }
-    let host = {
-        let mut hosts = headers.all(Field::Host);
-        match (hosts.next(), hosts.next(), authority.map(str::as_bytes)) {
-            (_, Some(_), _) => return Err(BAD_HOST),
-            (Some(host), _, Some(authority)) if !host.eq_ignore_ascii_case(authority) => return Err(BAD_HOST),
-            (host, _, authority) => host.or(authority).unwrap_or_default(),
-        }
+    let host = match (headers.first(Field::Host), authority.map(str::as_bytes)) {
+        (Some(host), Some(authority)) if !host.eq_ignore_ascii_case(authority) => return Err(BAD_HOST),
+        (host, authority) => host.or(authority).unwrap_or_default(),
     };
-    if !HostName::is_valid(host) {
+    if headers.has_several(Field::Host) || !HostName::is_valid(host) {
         return Err(BAD_HOST);
     }
     Ok(Request { method, target, host, headers, peer, tls, has_body: false })

@@ -61,8 +61,8 @@ pub async fn judge(
     Ok(body)
 }
 
-/// Plans a request on the policy in force.
+/// Plans a request on the policy in force. The ticket is large, and is handed on several times.
 #[inline]
-pub fn plan(proxy: &Proxy, live: &Live, request: &Request) -> Ticket {
-    Ticket::plan(live.gate.clone(), request, proxy.clock.now(), &proxy.clock)
+pub fn plan(proxy: &Proxy, live: &Live, request: &Request) -> Box<Ticket> {
+    Box::new(Ticket::plan(live.gate.clone(), request, proxy.clock.now(), &proxy.clock))
 }

@@ -12,12 +12,15 @@ mod buffer;
 mod connection;
 mod express;
 mod forward;
+mod frames;
 pub mod framing;
 mod h1;
 mod h2;
 mod handover;
 pub mod head;
+mod heads;
 mod judge;
+mod maps;
 mod pool;
 mod sockets;
 mod tls;
@@ -34,7 +37,7 @@ pub use worker::Workers;
 
 use crate::clock::SystemClock;
 use crate::config::Listener;
-use crate::gate::Gate;
+use crate::gate::{Gate, Ticket};
 use arc_swap::ArcSwap;
 use budget::Budget;
 use std::cell::RefCell;
@@ -51,6 +54,13 @@ pub struct Live {
     pub entrances: Vec<Entrance>,
     /// Where `redirect` points.
     pub https_port: u16,
+}
+
+impl Live {
+    #[inline]
+    fn upstream_of(&self, ticket: &Ticket) -> &Arc<Balancer> {
+        &self.upstreams[ticket.route().upstream.expect("the gate admits no request without an upstream")]
+    }
 }
 
 /// A listener's settings, ready for use.

@@ -1,10 +1,12 @@
 //! A connection, plain or TLS, with the bytes that have been read from it and not yet used.
 
 use super::buffer::Buffer;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
 const LEAST_READ: usize = 2048;
@@ -46,9 +48,22 @@ impl Wire {
     /// Reads more into `input`. Zero is the end.
     #[inline]
     pub fn poll_fill(&mut self, cx: &mut Context) -> Poll<io::Result<usize>> {
-        // Most polls find nothing, and need no buffer to learn that.
-        if let Socket::Plain(stream) = &self.socket {
+        while let Socket::Plain(stream) = &self.socket {
+            // Most polls find nothing, and need no buffer to learn that.
             ready!(stream.poll_read_ready(cx))?;
+            let (room, mut count) = (self.input.room(LEAST_READ), None);
+            // A read that falls short has emptied the socket. Saying so to tokio saves the next one.
+            let read = stream.try_io(Interest::READABLE, || {
+                let (read, _) = recv(stream, &mut *room, RecvFlags::empty())?;
+                count = Some(read);
+                if read < room.len() { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(()) }
+            });
+            self.input.fill(count.unwrap_or(0));
+            match (count, read) {
+                (Some(count), _) => return Poll::Ready(Ok(count)),
+                (None, Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(Err(error)),
+                _ => {}
+            }
         }
         let mut room = ReadBuf::new(self.input.room(LEAST_READ));
         let read = on_stream!(&mut self.socket, poll_read(cx, &mut room));
@@ -71,7 +86,12 @@ impl Wire {
     /// Writes once, and moves `bytes` past what was taken. Once it is empty, it flushes.
     #[inline]
     pub fn poll_send(&mut self, cx: &mut Context, bytes: &mut &[u8]) -> Poll<io::Result<()>> {
-        if !bytes.is_empty() {
+        // There is nearly always room, so tokio is asked only when there is none.
+        if let (Socket::Plain(stream), false) = (&self.socket, bytes.is_empty())
+            && let Some(sent) = Some(send(stream, bytes, SendFlags::NOSIGNAL)).filter(|sent| *sent != Err(Errno::AGAIN))
+        {
+            *bytes = &bytes[sent?..];
+        } else if !bytes.is_empty() {
             match ready!(on_stream!(&mut self.socket, poll_write(cx, bytes)))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 count => *bytes = &bytes[count..],

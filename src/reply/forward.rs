@@ -14,7 +14,7 @@ impl Forwarding<'_> {
     /// The protocol sets `Host` and the request's framing.
     pub fn edit_request(&self, request: &Request, edits: &mut impl Edits) {
         let (headers, is_trusted) = (&request.headers, self.caller.via_trusted);
-        let nominates = nominates(headers);
+        let nominates = headers.has_connection_options();
         for (field, line) in headers.iter() {
             let name = line.name.as_bytes();
             let stays = match field {
@@ -40,7 +40,8 @@ impl Forwarding<'_> {
             self.caller.address.write(out.put("X-Forwarded-For: "));
             out.put("\r\n");
         }
-        let stated = headers.items(Field::ForwardedProto).last().filter(|_| is_trusted);
+        let is_stated = is_trusted && headers.has(Field::ForwardedProto);
+        let stated = if is_stated { headers.items(Field::ForwardedProto).last() } else { None };
         match stated.map_or(request.tls, |proto| proto.eq_ignore_ascii_case(b"https")) {
             true => out.put("X-Forwarded-Proto: https\r\n"),
             false => out.put("X-Forwarded-Proto: http\r\n"),
@@ -57,14 +58,7 @@ impl Forwarding<'_> {
     }
 }
 
-/// Whether `Connection` may name other headers as being for this hop only.
-#[inline]
-pub(super) fn nominates(headers: &Headers) -> bool {
-    headers
-        .all(Field::Connection)
-        .any(|value| !value.eq_ignore_ascii_case(b"keep-alive") && !value.eq_ignore_ascii_case(b"close"))
-}
-
+/// Whether `Connection` names a header as being for this hop only.
 pub(super) fn is_nominated(headers: &Headers, name: &str) -> bool {
     // A longer list is not an honest one, and each line would be checked against all of it.
     headers.items(Field::Connection).take(16).any(|item| item.eq_ignore_ascii_case(name.as_bytes()))

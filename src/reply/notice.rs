@@ -71,6 +71,22 @@ impl Shown<'_> {
     pub fn strictness(&self) -> impl Ord + use<> {
         (Reverse(self.remaining), self.reset)
     }
+
+    /// All of a `RateLimit-Policy` item that follows its name.
+    #[inline]
+    pub(super) fn put_policy(&self, out: &mut Vec<u8>) {
+        out.put("\";q=").put_number(self.count);
+        match self.window {
+            0 => out.put(";qu=\"concurrent-requests\""),
+            window => out.put(";w=").put_number(window),
+        };
+    }
+
+    /// The same for `RateLimit`.
+    #[inline]
+    pub(super) fn put_standing(&self, out: &mut Vec<u8>) {
+        out.put("\";r=").put_number(self.remaining).put(";t=").put_number(self.reset);
+    }
 }
 
 /// All that one response says.
@@ -178,7 +194,7 @@ impl Notice<'_> {
         }
         if let Some(lead) = &self.lead {
             self.put_trios(&mut headers, lead, self.style.dialects);
-            self.put_ietf(&mut headers, &[], &[]);
+            self.put_ietf(&mut headers);
         }
         self.put_request_id(&mut headers);
         match self.origin {
@@ -213,36 +229,27 @@ impl Notice<'_> {
         }
     }
 
-    /// One item for each limit, after the upstream's own items.
-    pub(super) fn put_ietf(&self, out: &mut Vec<u8>, their_policies: &[u8], their_standings: &[u8]) {
-        if !self.style.dialects.ietf {
-            return;
+    /// One item for each limit.
+    #[inline]
+    pub(super) fn put_ietf(&self, out: &mut Vec<u8>) {
+        if self.style.dialects.ietf {
+            put_items(out.put("RateLimit-Policy: "), &self.limits, Shown::put_policy);
+            put_items(out.put("\r\nRateLimit: "), &self.limits, Shown::put_standing);
+            out.put("\r\n");
         }
-        let open = |out: &mut Vec<u8>, is_first: bool, name: &str| {
-            let is_taken = |items: &[u8]| items.split(|&byte| byte == b'"').any(|theirs| theirs == name.as_bytes());
-            let is_taken = !(their_policies.is_empty() && their_standings.is_empty())
-                && (is_taken(their_policies) || is_taken(their_standings));
-            if !is_first {
-                out.put(", ");
-            }
-            out.put("\"").put(name);
-            if is_taken {
-                out.put("-proxy");
-            }
-        };
-        out.put("RateLimit-Policy: ").put(their_policies);
-        for (place, shown) in self.limits.iter().enumerate() {
-            open(out, place == 0 && their_policies.is_empty(), shown.name);
-            match shown.window {
-                0 => out.put("\";q=").put_number(shown.count).put(";qu=\"concurrent-requests\""),
-                window => out.put("\";q=").put_number(shown.count).put(";w=").put_number(window),
-            };
+    }
+}
+
+#[inline(always)]
+pub(super) fn put_items<'a>(
+    out: &mut Vec<u8>,
+    limits: &[Shown<'a>],
+    put_parameters: impl Fn(&Shown<'a>, &mut Vec<u8>),
+) {
+    for (place, shown) in limits.iter().enumerate() {
+        if place > 0 {
+            out.put(", ");
         }
-        out.put("\r\nRateLimit: ").put(their_standings);
-        for (place, shown) in self.limits.iter().enumerate() {
-            open(out, place == 0 && their_standings.is_empty(), shown.name);
-            out.put("\";r=").put_number(shown.remaining).put(";t=").put_number(shown.reset);
-        }
-        out.put("\r\n");
+        put_parameters(shown, out.put("\"").put(shown.name));
     }
 }

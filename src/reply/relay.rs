@@ -1,8 +1,8 @@
 //! The edits to the upstream's answer, on its way to the caller.
 
 use super::Edits;
-use super::forward::{is_nominated, nominates};
-use super::notice::{Custom, Dialects, Notice, Shown};
+use super::forward::is_nominated;
+use super::notice::{Custom, Dialects, Notice, Shown, put_items};
 
 use crate::message::{Field, Headers, Put, number, parameter};
 
@@ -15,7 +15,7 @@ impl Notice<'_> {
         let shows_limits = self.lead.is_some();
         let joins_ietf = shows_limits && self.style.dialects.ietf;
         let exposes = headers.has(Field::AllowOrigin) && (shows_limits || self.style.request_id_header.is_some());
-        let nominates = nominates(headers);
+        let nominates = headers.has_connection_options();
         for (field, line) in headers.iter() {
             let stays = match field {
                 Field::ContentLength => !headers.has(Field::TransferEncoding),
@@ -38,7 +38,7 @@ impl Notice<'_> {
                 self.put_merged(out, lead, headers);
             } else {
                 self.put_trios(out, lead, self.style.dialects);
-                self.put_ietf(out, &[], &[]);
+                self.put_ietf(out);
             }
         }
         self.put_request_id(out);
@@ -73,10 +73,38 @@ impl Notice<'_> {
             &strictest,
             Dialects { plain: own.plain || plain.is_some(), x: own.x || x.is_some(), epoch, ..own },
         );
+        if own.ietf {
+            self.put_joined_items(out, headers);
+        }
+    }
+
+    /// The upstream's IETF items and then ours, under a name of their own where it has used the same.
+    fn put_joined_items(&self, out: &mut Vec<u8>, headers: &Headers) {
         // The forms before draft 08 are not lists of names; joined to one, neither would parse.
-        let items =
-            |field| headers.all(field).filter(|line| line.starts_with(b"\"")).collect::<Vec<_>>().join(&b", "[..]);
-        self.put_ietf(out, &items(Field::RateLimitPolicy), &items(Field::RateLimit));
+        let theirs = |field| {
+            headers
+                .all(field)
+                .filter(|line| line.starts_with(b"\""))
+                .flat_map(|line| [line, b", "])
+                .collect::<Vec<_>>()
+                .concat()
+        };
+        let (policies, standings) = (theirs(Field::RateLimitPolicy), theirs(Field::RateLimit));
+        let is_taken = |name: &str| {
+            [&policies, &standings]
+                .iter()
+                .any(|items| items.split(|&byte| byte == b'"').any(|part| part == name.as_bytes()))
+        };
+        let mark = |shown: &Shown, out: &mut Vec<u8>| _ = out.put(if is_taken(shown.name) { "-proxy" } else { "" });
+        put_items(out.put("RateLimit-Policy: ").put(&policies), &self.limits, |shown, out| {
+            mark(shown, out);
+            shown.put_policy(out);
+        });
+        put_items(out.put("\r\nRateLimit: ").put(&standings), &self.limits, |shown, out| {
+            mark(shown, out);
+            shown.put_standing(out);
+        });
+        out.put("\r\n");
     }
 
     /// The upstream's trio, and whether its reset was a Unix time.

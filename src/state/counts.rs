@@ -40,8 +40,8 @@ pub struct Restored {
 /// Requests in flight end with the process, so concurrent limits are not saved.
 fn each_record(counters: &Counters, now: Nanos, mut take: impl FnMut(&[u8])) {
     let mut records = Vec::new();
-    counters.each_live(now, |counter, rate, _| {
-        if rate.algorithm != Algorithm::Concurrent {
+    counters.each_live(now, |counter, algorithm| {
+        if algorithm != Algorithm::Concurrent {
             records.extend(counter.key.get().to_le_bytes());
             records.extend(counter.class.to_le_bytes());
             records.push(counter.refused.into());

@@ -32,7 +32,7 @@ impl Link {
 /// Where the counters are just now.
 #[derive(Clone)]
 pub(super) enum Target {
-    Single(Client),
+    Single(Box<Client>),
     Cluster(Box<ClusterClient>),
 }
 
@@ -51,7 +51,7 @@ impl Target {
             node.clone().set_redis_settings(settings).set_tcp_settings(TcpSettings::default().set_nodelay(true))
         };
         match &config.topology {
-            Topology::Standalone => Ok(Self::Single(client(signed_in(&nodes[0]), config)?)),
+            Topology::Standalone => Ok(Self::Single(client(signed_in(&nodes[0]), config)?.into())),
             Topology::Cluster => {
                 // The retries follow redirections. A request that has timed out is dropped, and so is not retried.
                 let mut builder =
@@ -65,7 +65,7 @@ impl Target {
             Topology::Sentinel { master } => {
                 let asks = nodes.iter().map(|node| Box::pin(ask_sentinel(node, master, config)));
                 let (node, _) = futures_util::future::select_ok(asks).await?;
-                Ok(Self::Single(client(signed_in(&node), config)?))
+                Ok(Self::Single(client(signed_in(&node), config)?.into()))
             }
         }
     }

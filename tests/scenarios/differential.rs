@@ -184,8 +184,7 @@ fn observe(site: &Site, case: u64) -> (Vec<Message>, bool, bool, Vec<Message>) {
     while answers.last().unwrap().status < 200 {
         answers.push(head(&mut client));
     }
-    // Pingora drops the interim heads that arrive in one read with a final one that is wrong.
-    answers.drain(..if answers.last().unwrap().status == 502 { answers.len() - 1 } else { 0 });
+
     let last = answers.last_mut().unwrap();
     let is_unparsed =
         last.status == 400 && last.header("connection") == Some("close") && last.header("ratelimit").is_none();

@@ -4,7 +4,7 @@ use super::{ask, policy};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::Arc;
-use tidegate::caller::digest;
+use tidegate::caller::{Identity, digest};
 use tidegate::clock::VirtualClock;
 use tidegate::gate::Gate;
 use tidegate::message::{Header, Headers};
@@ -37,7 +37,7 @@ fn from_the_request_to_the_header_bytes() {
         "defaults.request_id_header = 'x-id'\nlimits = { a = { rate = '9/min', per = 'key' }, b = { rate = '9/s', algorithm = 'smooth' } }
          routes = [{ paths = '/api/**', limits = ['a', 'b'] }]",
     );
-    policy.credentials.keys.insert(digest(b"k"), Arc::default());
+    policy.credentials.keys = [Identity { key: Some(digest(b"k")), ..Identity::default() }].into_iter().collect();
     let (gate, clock, mut out) =
         (Arc::new(Gate::offline(policy).unwrap()), VirtualClock::default(), Vec::with_capacity(1000));
     let mut allocations = || {

@@ -91,12 +91,13 @@ fn file(limits: &[Limit]) -> String {
 /// The keys `0`, `1` and `2` are of three accounts, and `3`, `4` and `5` of the same ones on the plan "pro".
 fn gate(limits: &[Limit], previous: &Gate, now: u64) -> Arc<Gate> {
     let mut policy = policy(&file(limits));
-    for key in 0..6 {
-        let (hash, plan) = (digest(key.to_string().as_bytes()), (key >= 3).then(|| "pro".into()));
-        let identity =
-            Identity { key: Some(hash), account: Some((key % 3).to_string().into()), plan, ..Identity::default() };
-        policy.credentials.keys.insert(hash, Arc::new(identity));
-    }
+    let identity = |key: usize| Identity {
+        key: Some(digest(key.to_string().as_bytes())),
+        account: Some((key % 3).to_string().into()),
+        plan: (key >= 3).then(|| "pro".into()),
+        ..Identity::default()
+    };
+    policy.credentials.keys = (0..6).map(identity).collect();
     Arc::new(Gate::new(Arc::new(policy), previous.core.clone(), Default::default(), Some(previous), now).unwrap())
 }
 
@@ -109,7 +110,7 @@ fn the_gate_agrees_with_the_model_and_retry_after_is_true_and_not_a_second_too_l
         let mut gate = gate(&limits, &offline(""), 0);
         let mut counters: HashMap<(usize, usize), Counter> = HashMap::new();
         // Each with its cost and, for each limit, its counter and the end of the window that it was charged in.
-        let mut in_flight: Vec<(Ticket, u64, Vec<(usize, u64)>)> = Vec::new();
+        let mut in_flight: Vec<(Ticket, u64, Vec<_>)> = Vec::new();
         let mut retry = None;
         for step in 0..300 {
             let is_retry = retry.is_some();

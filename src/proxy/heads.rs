@@ -1,0 +1,123 @@
+//! Writing HTTP/1.1 heads. Both paths send these very bytes, so neither side can tell them apart.
+
+use super::Balancer;
+use super::body::{SMALL_BODY, Whole};
+use super::framing::Framing;
+use super::head::{Head, Manner};
+use super::watch::is_draining;
+use crate::clock::{Clock, Nanos, SECOND, SystemClock};
+use crate::gate::Ticket;
+use crate::message::{Field, Header, Headers, Put};
+use crate::reply::{Edits, Reply};
+use std::cell::RefCell;
+
+/// The head of an upstream's answer.
+pub struct Answer<'a> {
+    pub status: u16,
+    pub reason: &'a str,
+    pub headers: &'a Headers<'a>,
+    pub framing: Framing,
+}
+
+/// An HTTP/1.0 caller knows no chunks.
+struct Unchunked<'a>(&'a mut Vec<u8>);
+
+impl Edits for Unchunked<'_> {
+    fn keep(&mut self, line: &Header) {
+        if Field::of(line.name) != Field::TransferEncoding {
+            self.0.keep(line);
+        }
+    }
+
+    fn remove(&mut self, _: &Header) {}
+
+    fn added(&mut self) -> &mut Vec<u8> {
+        self.0
+    }
+}
+
+impl Answer<'_> {
+    /// Settles the ticket, writes the head for the caller, and says whether its connection stays open.
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>, ticket: &mut Ticket, manner: Manner, clock: &SystemClock) -> bool {
+        let Self { status, reason, headers, framing } = *self;
+        if manner.is_http10 && status < 200 {
+            return false;
+        }
+        out.put("HTTP/1.1 ").put_number(status.into()).put(" ").put(reason).put("\r\n");
+        if manner.is_http10 {
+            ticket.settle(status, headers, clock, &mut Unchunked(out));
+        } else {
+            ticket.settle(status, headers, clock, out);
+            if framing == Framing::UntilClose {
+                out.put("Transfer-Encoding: chunked\r\n");
+            }
+        }
+        if status < 200 {
+            out.put("\r\n");
+            return false;
+        }
+        let stays =
+            manner.keeps_alive && (!manner.is_http10 || matches!(framing, Framing::Length(_))) && !is_draining();
+        end_head(out, stays, ticket.now(), clock);
+        stays
+    }
+}
+
+/// A whole reply of tidegate's own.
+#[inline]
+pub fn reply(reply: &Reply, manner: Manner, stays: bool, now: Nanos, clock: &SystemClock) -> Vec<u8> {
+    let reason = http::StatusCode::from_u16(reply.status).ok().and_then(|status| status.canonical_reason());
+    let mut out = Vec::with_capacity(160 + reply.headers.len() + reply.body.len());
+    out.put("HTTP/1.1 ").put_number(reply.status.into()).put(" ").put(reason.unwrap_or_default()).put("\r\n");
+    out.put(&reply.headers).put("Content-Length: ").put_number(reply.body.len() as u64).put("\r\n");
+    end_head(&mut out, stays, now, clock);
+    if !manner.is_head {
+        out.put(&reply.body);
+    }
+    out
+}
+
+/// The head is always written afresh, so the upstream reads only what was understood here.
+#[inline]
+pub fn request(head: &Head, ticket: &Ticket, body: Option<&Whole>, upstream: &Balancer) -> Vec<u8> {
+    let request = &head.request;
+    let framing = body.map_or(head.framing, |body| Framing::Length(body.as_ref().len() as u64));
+    let small_body = if let Framing::Length(length @ ..=SMALL_BODY) = framing { length as usize } else { 0 };
+    let mut out = Vec::with_capacity(head.length + 256 + small_body);
+    out.put(request.method)
+        .put(" ")
+        .put(ticket.target(request))
+        .put(" HTTP/1.1\r\nHost: ")
+        .put(upstream.host_for(request))
+        .put("\r\n");
+    ticket.edit_request(request, &mut out);
+    match framing {
+        Framing::Length(length) if request.has_body || request.headers.has(Field::ContentLength) => {
+            out.put("Content-Length: ").put_number(length).put("\r\n\r\n")
+        }
+        Framing::Chunked(..) => out.put("Transfer-Encoding: chunked\r\n\r\n"),
+        _ if head.is_websocket => out.put("Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"),
+        _ => out.put("\r\n"),
+    };
+    out
+}
+
+#[inline]
+fn end_head(out: &mut Vec<u8>, keeps_alive: bool, now: Nanos, clock: &SystemClock) {
+    thread_local! {
+        /// The `Date` line, and until when it is right.
+        static DATE: RefCell<(Nanos, String)> = const { RefCell::new((0, String::new())) };
+    }
+    DATE.with_borrow_mut(|(until, line)| {
+        if now >= *until {
+            *until = now + SECOND - clock.wall() % SECOND;
+            *line = format!("Date: {}\r\n", httpdate::fmt_http_date(std::time::SystemTime::now()));
+        }
+        out.put(line);
+    });
+    match keeps_alive {
+        true => out.put("Connection: keep-alive\r\n\r\n"),
+        false => out.put("Connection: close\r\n\r\n"),
+    };
+}
