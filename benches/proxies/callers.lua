@@ -3,7 +3,8 @@ local requests, turn = {}, 0
 
 function init()
   for caller = 0, 99999 do
-    local address = string.format('11.%d.%d.%d', caller % 256, math.floor(caller / 256) % 256, math.floor(caller / 65536))
+    local low, middle, high = caller % 256, math.floor(caller / 256) % 256, math.floor(caller / 65536)
+    local address = string.format('11.%d.%d.%d', low, middle, high)
     requests[caller] = wrk.format(nil, nil, { Host = 'localhost', ['X-Forwarded-For'] = address })
   end
 end
