@@ -1,29 +1,93 @@
 // Everything is put into the page as a text node, since callers choose some of it.
-const $ = (id) => document.getElementById(id);
-const SVG = "http://www.w3.org/2000/svg";
 
+/**
+ * The API's answers, as overview.rs and api.rs write them. Times are RFC 3339, and spans are seconds.
+ *
+ * @typedef {object} Status
+ * @property {string} version
+ * @property {number} uptime
+ * @property {boolean} ready
+ * @property {number} connections
+ * @property {{ time: string | null, error: string | null, needs_restart: string[] }} reload
+ * @property {boolean | null} store_up Null where there is no store.
+ * @property {Upstream[]} upstreams
+ * @property {Route[]} routes
+ * @property {Limit[]} limits
+ * @property {Caller[]} busiest
+ * @property {Caller[]} most_refused
+ * @property {Caller[]} shadow_refused
+ * @property {Caller[] | null} matches Null without a search.
+ * @property {boolean} partial
+ * @property {Block[]} blocks
+ *
+ * @typedef {{ allowed: number, refused: number }} Counts
+ * @typedef {{ name: string, servers: { address: string, healthy: boolean }[] }} Upstream
+ * @typedef {{ name: string, limits: string[], allowed: number[], refused: number[] }} Route
+ * @typedef {Counts & { name: string, rate: string, anonymous: string | null, plans: Record<string, string>,
+ *   per: string[], algorithm: string, shadow: boolean, shared: boolean }} Limit
+ * @typedef {Counts & { limit: string, caller: string[], anonymous: boolean, last_refused: string | null }} Caller
+ * @typedef {{ address: string, until: string }} Block
+ * @typedef {Counts & { minute: string }} Minute
+ * @typedef {Counts & { last_refused: string | null, partial: boolean, minutes: Minute[] }} Activity
+ * @typedef {{ rate: string, remaining: number, limit: number, reset: number, activity: Activity }} Standing
+ * @typedef {{ rate: "unlimited", remaining?: never, limit?: never, reset?: never, activity?: never }} Unlimited
+ * @typedef {{ limit: string, caller: string[] | null, anonymous: string | null, retry_after: number | null }} Cause
+ * @typedef {{ time: string, method: string, path: string, route: string, address: string, reason: string }
+ *   & (Cause | Partial<Record<keyof Cause, never>>)} Refusal A denied or blocked address has no cause.
+ * @typedef {{ status: Status, inspect: Standing | Unlimited, reset: Standing | Unlimited, why: Refusal,
+ *   unblock: { address: string, scope: string } }} Answers
+ */
+
+/**
+ * @typedef {Node | string | false | null | undefined} Child
+ * @typedef {Child | Child[]} Content
+ * @typedef {Record<string, string | (() => void)>} Attributes A function listens, as in `onclick`.
+ */
+
+const $ = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
+const tokenField = /** @type {HTMLInputElement} */ ($("token"));
+const queryField = /** @type {HTMLInputElement} */ ($("query"));
+const SVG = "http://www.w3.org/2000/svg";
+const DECISIONS = /** @type {const} */ (["allowed", "refused"]);
+
+/**
+ * @param {string} name
+ * @param {Attributes} attributes
+ * @param {Content[]} children
+ */
 function h(name, attributes, ...children) {
   const isDrawing = name === "svg" || name === "path";
   const element = isDrawing ? document.createElementNS(SVG, name) : document.createElement(name);
   for (const [key, value] of Object.entries(attributes)) {
-    if (key === "onclick") element.addEventListener("click", value);
+    if (typeof value === "function") element.addEventListener(key.slice("on".length), value);
     else element.setAttribute(key, value);
   }
   element.append(...children.flat().filter((child) => child !== null && child !== undefined && child !== false));
   return element;
 }
 
-/** Replaces what an element holds, and keeps the keyboard's place and the scrolling in it. */
+/**
+ * Replaces what an element holds, and keeps the keyboard's place and the scrolling in it.
+ * @param {string} id
+ * @param {Content[]} children
+ */
 function fill(id, ...children) {
   const next = h("div", {}, ...children);
   if (next.innerHTML === $(id).innerHTML) return;
-  const focused = $(id).contains(document.activeElement) && document.activeElement.dataset.key;
+  const focused = $(id).contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
   const scrolled = $(id).querySelector(".scroll")?.scrollLeft;
   $(id).replaceChildren(...next.childNodes);
   if (scrolled) $(id).querySelector(".scroll")?.scrollTo(scrolled, 0);
   if (focused) [...$(id).querySelectorAll("button")].find((button) => button.dataset.key === focused)?.focus();
 }
 
+/**
+ * @template {keyof Answers} Path
+ * @param {"GET" | "POST"} method
+ * @param {Path} path
+ * @param {string[][] | Record<string, string>} query
+ * @returns {Promise<Answers[Path]>}
+ */
 async function api(method, path, query = []) {
   const headers = { authorization: `Bearer ${sessionStorage.token}` };
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, { method, headers });
@@ -33,26 +97,47 @@ async function api(method, path, query = []) {
   return answer;
 }
 
+/** @param {number[]} counts */
 const sum = (counts) => counts.reduce((total, count) => total + count, 0);
+/** @param {number} count */
 const whole = (count) => count.toLocaleString();
+/** @param {number} count */
 const short = (count) => count.toLocaleString(undefined, { notation: "compact", maximumFractionDigits: 1 });
+/** @param {string | null} time */
 const clock = (time) => (time ? new Date(time).toLocaleTimeString() : "–");
+/** @param {number[]} counts */
 const perSecond = (counts) => sum(counts.slice(-5)) / Math.max(1, Math.min(5, counts.length));
+/** @param {string[]} values */
 const callerName = (values) => values.filter(Boolean).join(" · ") || "everyone";
+/** @type {(isGood: boolean, text: string) => Element} */
 const state = (isGood, text) => h("span", { class: isGood ? "state" : "state bad" }, text);
+/** @param {string} text */
 const tag = (text) => h("span", { class: "tag" }, text);
+/** @param {number} count */
 const refusals = (count) => h("span", { class: count ? "refused" : "" }, whole(count));
+/** @type {(name: string, value: Content, attributes?: Attributes) => Element} */
 const fact = (name, value, attributes = {}) => h("div", attributes, h("dt", {}, name), h("dd", {}, value));
 
+/** @param {number} seconds */
 function span(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([length]) => seconds >= 2 * length) ?? [1, "s"];
+  /** @type {[number, string][]} */
+  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const [size, unit] = units.find(([length]) => seconds >= 2 * length) ?? [1, "s"];
   return `${Math.round(seconds / size)} ${unit}`;
 }
 
-/** Stacked bars, the newest at the right edge. */
+/**
+ * Stacked bars, the newest at the right edge.
+ * @param {number[]} allowed
+ * @param {number[]} refused
+ * @param {number} width How many bars there is room for.
+ * @param {string} label
+ */
 function chart(allowed, refused, width, label) {
   const peak = Math.max(1, ...allowed.map((count, place) => count + refused[place]));
+  /** @type {(name: string, low: (place: number) => number, high: (place: number) => number) => Element} */
   const area = (name, low, high) => {
+    /** @type {(count: number, place: number) => string} */
     const bar = (_, place) => {
       const [bottom, top] = [low, high].map((count) => (100 - (100 * count(place)) / peak).toFixed(1));
       return bottom === top ? "" : `M${width - allowed.length + place} ${bottom}V${top}h1V${bottom}z`;
@@ -68,40 +153,61 @@ function chart(allowed, refused, width, label) {
   return { drawing, peak };
 }
 
-/** A heading that starts with # is over numbers. */
+/**
+ * A heading that starts with # is over numbers.
+ * @param {string[]} headings
+ * @param {Content[][]} rows
+ * @param {string} empty
+ */
 function table(headings, rows, empty) {
   if (rows.length === 0) return h("p", { class: "empty" }, empty);
+  /** @type {(name: string, place: number, content: Content) => Element} */
   const cell = (name, place, content) => h(name, headings[place].startsWith("#") ? { class: "number" } : {}, content);
   const head = h("tr", {}, headings.map((heading, place) => cell("th", place, heading.replace("#", ""))));
   const body = rows.map((row) => h("tr", {}, row.map((content, place) => cell("td", place, content))));
   return h("div", { class: "scroll" }, h("table", {}, h("thead", {}, head), h("tbody", {}, body)));
 }
 
+/**
+ * @param {string} limit
+ * @param {string[]} caller
+ */
 function callerLink(limit, caller) {
   const key = JSON.stringify([limit, caller]);
   return h("button", { class: "link", "data-key": key, onclick: () => inspect(limit, caller) }, callerName(caller));
 }
 
+/**
+ * @param {Caller[]} list
+ * @param {string} empty
+ */
 function callers(list, empty) {
+  /** @param {Caller} entry */
   const row = ({ limit, caller, anonymous, allowed, refused, last_refused }) => [
     [callerLink(limit, caller), anonymous && tag("anonymous")], limit, whole(allowed), refusals(refused), clock(last_refused),
   ];
   return table(["Caller", "Limit", "#Allowed", "#Refused", "#Last refused"], list.map(row), empty);
 }
 
-function routeCard({ name, limits, allowed, refused }) {
+/**
+ * @param {Route} route
+ * @param {number} seconds
+ */
+function routeCard({ name, limits, allowed, refused }, seconds) {
   const label = `${name}: ${sum(allowed)} allowed and ${sum(refused)} refused`;
-  const { drawing, peak } = chart(allowed, refused, Math.max(60, allowed.length), label);
+  const { drawing, peak } = chart(allowed, refused, seconds, label);
+  const limitedBy = limits.length > 0 ? `under ${limits.join(", ")}` : "no limit";
   const refusing = perSecond(refused) > 0 && h("span", { class: "refused" }, ` + ${short(perSecond(refused))} refused`);
   const scale = sum(allowed) + sum(refused) > 0 ? `peak ${short(peak)}/s` : "no traffic";
   return h(
     "article", { class: "card" },
     h("div", { class: "heading" }, h("h3", {}, name), h("span", { class: "number" }, `${short(perSecond(allowed))}/s`, refusing)),
     drawing,
-    h("div", { class: "heading" }, h("small", {}, limits.join(", ") || "no limit"), h("small", { class: "number" }, scale)),
+    h("div", { class: "heading" }, h("small", {}, limitedBy), h("small", { class: "number" }, scale)),
   );
 }
 
+/** @param {Limit} limit */
 function limitRow(limit) {
   const others = Object.entries(limit.anonymous ? { anonymous: limit.anonymous, ...limit.plans } : limit.plans);
   return [
@@ -111,6 +217,7 @@ function limitRow(limit) {
   ];
 }
 
+/** @param {Status} status */
 function render(status) {
   const { reload, routes, upstreams } = status;
   const servers = upstreams.flatMap((upstream) => upstream.servers);
@@ -123,13 +230,14 @@ function render(status) {
     state(!reload.error, reload.error ? "File has a mistake" : "File in force"),
   ];
   fill("health", health.filter(Boolean).map((item) => h("li", {}, item)));
+  /** @type {(title: string, text: string) => Element} */
   const alert = (title, text) => h("div", { class: "card" }, h("h3", { class: "bad" }, title), h("pre", {}, text));
   fill(
     "alerts",
     reload.error && alert(`The reload at ${clock(reload.time)} failed, so the last good file is in force`, reload.error),
     reload.needs_restart.length > 0 && alert("These settings wait for a restart", reload.needs_restart.join(", ")),
   );
-  const [allowed, refused] = ["allowed", "refused"].map((name) => sum(routes.map((route) => perSecond(route[name]))));
+  const [allowed, refused] = DECISIONS.map((name) => sum(routes.map((route) => perSecond(route[name]))));
   const totals = {
     "Allowed a second": short(allowed),
     "Refused a second": h("span", { class: refused ? "refused" : "" }, short(refused)),
@@ -138,18 +246,23 @@ function render(status) {
   };
   fill("totals", Object.entries(totals).map(([name, value]) => fact(name, value, { class: "card" })));
   document.title = refused ? `${short(refused)}/s refused · tidegate` : "tidegate";
+  /** @param {Route} route */
   const isWorthShowing = (route) => route.name !== "unmatched" || sum(route.allowed) + sum(route.refused) > 0;
-  fill("routes", routes.filter(isWorthShowing).map(routeCard));
+  const seconds = Math.max(60, ...routes.map((route) => route.allowed.length));
+  fill("window", `requests a second, last ${span(seconds)}`);
+  fill("routes", routes.filter(isWorthShowing).map((route) => routeCard(route, seconds)));
   fill("most_refused", callers(status.most_refused, "Nobody has been refused."));
   fill("busiest", callers(status.busiest, "No request has been counted."));
   fill("shadow_refused", callers(status.shadow_refused, "Nobody, so far."));
   $("shadow").hidden = !status.limits.some((limit) => limit.shadow);
   $("partial").hidden = !status.partial;
   fill("limits", table(["Limit", "Rate", "Per", "Algorithm", "#Allowed", "#Refused"], status.limits.map(limitRow), "The file has no limit."));
+  /** @param {Upstream} upstream */
   const serverRows = ({ name, servers: own }) => (own.length > 0
     ? own.map((server) => [name, server.address, state(server.healthy, server.healthy ? "healthy" : "unhealthy")])
     : [[name, "–", state(false, "not resolved")]]);
   fill("upstreams", table(["Upstream", "Server", "#State"], upstreams.flatMap(serverRows), "The file has no upstream."));
+  /** @param {Block} block */
   const blockRow = ({ address, until }) => {
     const unblock = () => api("POST", "unblock", { address }).then(refresh, showFailure);
     return [address, new Date(until).toLocaleString(), h("button", { "data-key": address, onclick: unblock }, "Unblock")];
@@ -158,29 +271,43 @@ function render(status) {
   fill("footer", `tidegate ${status.version} · up ${span(status.uptime)}`, reload.time && ` · last reload ${clock(reload.time)}`);
 }
 
+/**
+ * @param {Content} title
+ * @param {Element | Element[]} content
+ * @param {Element[]} actions
+ */
 function show(title, content, ...actions) {
   const close = h("button", { onclick: hideFound }, "Close");
-  $("found").replaceChildren(h("h2", { tabindex: -1 }, title), ...[content].flat(), h("div", { class: "actions" }, actions, close));
+  const heading = h("h2", { tabindex: "-1" }, title);
+  $("found").replaceChildren(heading, ...[content].flat(), h("div", { class: "actions" }, actions, close));
   $("found").hidden = false;
-  $("found").firstChild.focus();
+  heading.focus();
 }
 
 function hideFound() {
   $("found").hidden = true;
 }
 
+/** @param {unknown} error */
 function showFailure(error) {
-  show("That did not work", h("p", {}, error.message));
+  show("That did not work", h("p", {}, error instanceof Error ? error.message : String(error)));
 }
 
+/** @param {Minute[]} minutes */
 function lastHour(minutes) {
   const start = Math.floor(Date.now() / 60000) - 59;
   const byMinute = new Map(minutes.map((minute) => [Date.parse(minute.minute) / 60000, minute]));
+  /** @param {keyof Counts} name */
   const counts = (name) => Array.from({ length: 60 }, (_, place) => byMinute.get(start + place)?.[name] ?? 0);
   const { drawing, peak } = chart(counts("allowed"), counts("refused"), 60, "Requests in each minute of the last hour");
   return h("div", {}, drawing, h("div", { class: "heading" }, h("small", {}, "an hour ago"), h("small", {}, `peak ${short(peak)}/min`)));
 }
 
+/**
+ * @param {string} limit
+ * @param {string[]} caller
+ * @returns {Promise<void>}
+ */
 async function inspect(limit, caller, isReset = false) {
   try {
     const query = [["limit", limit], ...caller.map((value) => ["value", value])];
@@ -199,28 +326,32 @@ async function inspect(limit, caller, isReset = false) {
   }
 }
 
+/** @param {string} text */
 async function search(text) {
   const refusal = await api("GET", "why", { id: text }).catch(() => null);
   if (!refusal) {
     const { matches } = await api("GET", "status", { search: text });
-    return show(`Callers like “${text}”`, callers(matches, "No caller of the last hour and no recent refusal matches."));
+    return show(`Callers like “${text}”`, callers(matches ?? [], "No caller of the last hour and no recent refusal matches."));
   }
   const facts = h(
     "dl", {}, fact("Time", clock(refusal.time)), fact("Request", `${refusal.method} ${refusal.path}`), fact("Route", refusal.route),
     fact("Address", refusal.address), refusal.caller && fact("Caller", callerLink(refusal.limit, refusal.caller)),
-    refusal.anonymous && fact("Anonymous, since", refusal.anonymous), refusal.retry_after && fact("Told to wait", span(refusal.retry_after)),
+    refusal.anonymous && fact("Anonymous, since", refusal.anonymous),
+    refusal.retry_after ? fact("Told to wait", span(refusal.retry_after)) : null,
   );
   return show(`${text} was refused`, [h("p", {}, `Because ${refusal.reason}.`), facts]);
 }
 
+/** @param {string} complaint */
 function askForToken(complaint) {
   delete sessionStorage.token;
   [$("login").hidden, $("main").hidden, $("search").hidden] = [false, true, true];
   fill("health");
   $("login-error").textContent = complaint;
-  $("token").focus();
+  tokenField.focus();
 }
 
+/** @type {number | undefined} */
 let timer;
 async function refresh() {
   if (!sessionStorage.token) return;
@@ -236,18 +367,18 @@ async function refresh() {
 
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.token = $("token").value.trim();
+  sessionStorage.token = tokenField.value.trim();
   refresh();
 });
 $("search").addEventListener("submit", (event) => {
   event.preventDefault();
-  if ($("query").value.trim()) search($("query").value.trim()).catch(showFailure);
+  if (queryField.value.trim()) search(queryField.value.trim()).catch(showFailure);
 });
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") hideFound();
-  if (event.key !== "/" || event.target.matches("input")) return;
+  if (event.key !== "/" || event.target instanceof HTMLInputElement) return;
   event.preventDefault();
-  $("query").select();
+  queryField.select();
 });
 document.addEventListener("visibilitychange", refresh);
 
