@@ -25,7 +25,7 @@ lint:
 	$(PYTHON)/ruff check --no-cache tests/clients/*.py
 	$(PYTHON)/ruff format --no-cache --check tests/clients/*.py
 	$(NODE)/eslint --config tests/clients/eslint.config.mjs src/admin tests/clients/*.mjs
-	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2022 --lib es2022,dom,dom.iterable --typeRoots src src/admin/page.js
+	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2022 --lib es2022,dom,dom.iterable --typeRoots src/admin src/admin/page.js
 
 # ONLY picks the cases whose names contain it, as in: make bench ONLY=refused
 bench:

@@ -246,7 +246,7 @@ fn limit_report(limit: &LimitReport) -> String {
             share(limit.callers_refused, limit.callers),
             counted(limit.callers, "caller")
         ),
-        format!("  {most} would have spared 99% of callers, and {nearly_all} 99.9%\n"),
+        format!("  To spare 99% of callers: {most}. To spare 99.9%: {nearly_all}\n"),
         if limit.most_refused.is_empty() {
             String::new()
         } else {

@@ -1,6 +1,6 @@
 //! The file as it is written. The comments on the keys are what an editor shows, through the schema.
 
-use super::values::{At, Either, Scalar, Secret, Words};
+use super::values::{At, Either, Items, Scalar, Secret, Words};
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,7 +9,7 @@ type Text = At<String>;
 type List = At<Words>;
 type Number = At<u64>;
 pub type Named<T> = IndexMap<Text, T>;
-pub type Addresses = Vec<At<Either<AddressFile>>>;
+pub type Addresses = At<Items<Either<AddressFile>>>;
 
 /// Declares tables whose keys may all be left out, and which take no others.
 macro_rules! tables {
@@ -257,9 +257,9 @@ tables! {
         /// False keeps the counts on each node. Default: true where there is a store.
         shared: Option<At<bool>>,
         /// Only these answers stay charged, such as [401, 403].
-        count_status: Option<At<Vec<At<Scalar>>>>,
+        count_status: Option<At<Items<Scalar>>>,
         /// These answers are refunded, such as ["5xx"].
-        refund_status: Option<At<Vec<At<Scalar>>>>,
+        refund_status: Option<At<Items<Scalar>>>,
         /// The header in which the upstream names the real cost.
         cost_header: Option<Text>,
         /// A reply's name. It wins over the route's.

@@ -6,7 +6,7 @@ use super::replies::Replies;
 use super::server::Server;
 use super::source::{Files, Source, closest};
 use super::units::header_name;
-use super::values::{At, Scalar, each};
+use super::values::{At, Items, Scalar, each};
 use crate::counter::Algorithm;
 use crate::matching::star_matches;
 use crate::message::Headers;
@@ -270,7 +270,7 @@ fn outcomes(table: &file::Limit, source: &Source) -> Outcomes {
             _ => Err("write a status such as 401, or a class such as \"5xx\""),
         }
     };
-    let read = |list: &[At<Scalar>]| list.iter().filter_map(|item| source.read(&item.text(), status)).collect();
+    let read = |list: &At<Items<Scalar>>| list.each().filter_map(|item| source.read(&item.text(), status)).collect();
     match (&table.count_status, &table.refund_status) {
         (Some(_), Some(refunded)) => {
             source.wrong(refunded, "a limit takes `count_status` or `refund_status`: remove one");

@@ -123,7 +123,7 @@ fn admin_token(path: &At<String>, source: &Source, files: &mut Files) -> Option<
 
 pub(super) fn addresses(list: &file::Addresses, source: &Source, files: &mut Files) -> Vec<AddressRange> {
     let mut ranges = Vec::new();
-    for entry in list {
+    for entry in list.each() {
         match &entry.value {
             Either::Text(range) => ranges.extend(source.read(&entry.with(range.clone()), AddressRange::parse)),
             Either::Other(file::AddressFile { file: Some(path) }) => {

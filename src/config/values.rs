@@ -4,7 +4,7 @@ use super::source::{Files, Source};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use std::borrow::Cow;
 use std::fmt;
 use std::marker::PhantomData;
@@ -52,14 +52,26 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     }
 }
 
-/// A list, or one word that stands for a list of it alone.
-#[derive(Clone, Debug, Default)]
-pub struct Words(Vec<At<String>>);
+/// A list, or one item that stands for a list of it alone.
+#[derive(Clone, Debug)]
+pub struct Items<T>(Vec<At<T>>);
 
-impl At<Words> {
-    /// Each word with its place; a lone word has the place of the whole value.
-    pub fn each(&self) -> impl Iterator<Item = At<String>> {
-        self.0.iter().map(|word| if word.span.is_empty() { self.with(word.value.clone()) } else { word.clone() })
+pub type Words = Items<String>;
+
+impl<T> Default for Items<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T: Clone> At<Items<T>> {
+    /// Each item with its place; a lone item has the place of the whole value.
+    pub fn each(&self) -> impl Iterator<Item = At<T>> {
+        self.0.iter().map(|item| if item.span.is_empty() { self.with(item.value.clone()) } else { item.clone() })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }
 
@@ -67,12 +79,39 @@ pub fn each(words: &Option<At<Words>>) -> impl Iterator<Item = At<String>> {
     words.iter().flat_map(At::each)
 }
 
-impl<'de> Deserialize<'de> for Words {
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Items<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(match Either::<Vec<At<String>>>::deserialize(deserializer)? {
-            Either::Text(word) => Self(vec![At { value: word, span: 0..0 }]),
-            Either::Other(words) => Self(words),
-        })
+        struct Shape<T>(PhantomData<T>);
+
+        fn lone<'de, T: Deserialize<'de>, D: Deserializer<'de>>(item: D) -> Result<Items<T>, D::Error> {
+            T::deserialize(item).map(|value| Items(vec![At { value, span: 0..0 }]))
+        }
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Shape<T> {
+            type Value = Items<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a sequence")
+            }
+
+            fn visit_seq<S: SeqAccess<'de>>(self, seq: S) -> Result<Self::Value, S::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(seq)).map(Items)
+            }
+
+            fn visit_str<E: Error>(self, text: &str) -> Result<Self::Value, E> {
+                lone(text.into_deserializer())
+            }
+
+            fn visit_i64<E: Error>(self, number: i64) -> Result<Self::Value, E> {
+                lone(number.into_deserializer())
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, map: M) -> Result<Self::Value, M::Error> {
+                lone(MapAccessDeserializer::new(map))
+            }
+        }
+
+        deserializer.deserialize_any(Shape(PhantomData))
     }
 }
 
@@ -165,6 +204,10 @@ impl fmt::Debug for Hidden {
 impl Secret {
     pub(super) fn reveal(&self, source: &Source, files: &mut Files) -> Option<Hidden> {
         let text = match &self.value {
+            Either::Text(text) if text.starts_with("${") && text.ends_with('}') => {
+                source.wrong(self, "to take a secret from the environment, write { env = \"NAME\" }");
+                return None;
+            }
             Either::Text(text) => text.clone(),
             Either::Other(Elsewhere { env: Some(name), file: None }) => {
                 source.read(name, |name| std::env::var(name).map_err(|_| "set this environment variable"))?
@@ -198,5 +241,8 @@ macro_rules! schema {
 }
 
 schema!([T: JsonSchema] At<T>, |generator| generator.subschema_for::<T>());
-schema!([] Words, |_| json_schema!({ "type": ["string", "array"], "items": { "type": "string" } }));
+schema!([T: JsonSchema] Items<T>, |generator| {
+    let item = generator.subschema_for::<T>();
+    json_schema!({ "anyOf": [item, { "type": "array", "items": item }] })
+});
 schema!([] Scalar, |_| json_schema!({ "type": ["string", "integer", "boolean"] }));

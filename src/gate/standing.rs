@@ -40,8 +40,8 @@ impl Ticket {
             inspection.activity.take_if(|_| per.iter().all(|per| matches!(per, Per::Host | Per::Tool)));
             limits.push(inspection);
         }
-        let anonymous = self.caller.identity.as_ref().err().map(|doubt| doubt.meaning());
-        let body = serde_json::json!({ "anonymous": anonymous, "limits": limits });
+        let doubt = self.caller.identity.as_ref().err().map(|doubt| doubt.meaning());
+        let body = serde_json::json!({ "anonymous_because": doubt, "limits": limits });
         let mut reply = self.notice(clock).reply(200, "application/json", None, format!("{body}\n").into_bytes());
         if let Some(asked) =
             request.headers.named("access-control-request-headers").next().filter(|_| request.is_preflight())
