@@ -43,7 +43,7 @@ pub fn heading(cells: &[&str]) {
 
 /// A file whose limit nobody reaches. It has no admin token, and so keeps no activity.
 pub fn open_file(upstream: &str, server: &str, limit: &str, route: &str) -> String {
-    let rate = if limit.contains("rate =") { "" } else { "rate = '1000000000/min'" };
+    let rate = if limit.starts_with("rate =") { "" } else { "rate = '1000000000/min'" };
     format!(
         "[server]\nadmin = '127.0.0.1:0'\ntrusted_proxies = ['127.0.0.1']\n{server}\n[[listeners]]\naddress = '127.0.0.1:0'\n\
          [upstreams.default]\nservers = '{upstream}'\n[credentials]\nkeys_file = 'keys.toml'\n{}{route}\n",

@@ -34,7 +34,7 @@ fn file(port: u16, upstreams: &[Upstream; 2], store: &Redis, is_express: bool) -
         )
     });
     format!(
-        "listeners = [{{ address = '127.0.0.1:{port}' }}]\nupstreams.default.servers = {:?}\nstore.url = '{}'\n\
+        "listeners = [{{ address = '127.0.0.1:{port}' }}]\nupstreams.default.servers = {:?}\nstore = {{ url = '{}', timeout = '500ms' }}\n\
          [server]\nstate_dir = 'state'\ntrusted_proxies = ['127.0.0.1']\nmax_keys = 200000\nexpress = {is_express}\n\
          access_log = '/dev/null'\nwatch = false\n\
          [limits]\nnode = {{ rate = '{ALLOWANCE}/h', shared = false }}\nfleet = {{ rate = '{ALLOWANCE}/h' }}\n\

@@ -56,7 +56,10 @@ impl Policy {
     /// Reads a file and those that it names. `files` learns of each, also when there are mistakes.
     pub fn load(path: &Path, files: &mut Files) -> Result<Self, Mistakes> {
         let text = files.read(path).map_err(|error| Mistake::unreadable(path, &error))?;
-        Self::compile(&Source::new(path, &text), files)
+        let policy = Self::compile(&Source::new(path, &text), files);
+        // Parsing takes many times a file's size, which the allocator would otherwise keep.
+        mimalloc::collect(true);
+        policy
     }
 
     /// Reads `text` as if it were the file at `path`.

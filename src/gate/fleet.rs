@@ -183,7 +183,7 @@ impl Gate {
         // that lengthened its window. For one window after either, the mirror fills such gaps.
         let upset = store.rejoined().max(self.limits[charge.limit].changed);
         if upset.is_some_and(|upset| now < upset + charge.window) {
-            entry.seed_with(self.core.counters.peek(charge.key, &charge.quota, now), now);
+            store.seed(&mut entry, now);
         }
         Box::new(entry)
     }

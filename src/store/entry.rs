@@ -94,9 +94,11 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn seed_with(&mut self, usage: Usage, now: Nanos) {
+    /// The units that are `owed` are left out, since they reach the store by themselves.
+    pub(super) fn seed_with(&mut self, usage: Usage, owed: u64, now: Nanos) {
         let rate = &self.quota.rate;
-        self.seed = if usage.is_empty() { (0, 0) } else { (rate.spent(usage, now), rate.ends_in(usage, now)) };
+        let told = rate.refund(usage, owed, rate.receipt(usage, now), now);
+        self.seed = if usage.is_empty() { (0, 0) } else { (rate.spent(told, now), rate.ends_in(told, now)) };
     }
 
     pub(super) fn is_concurrent(&self) -> bool {

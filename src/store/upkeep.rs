@@ -3,9 +3,9 @@
 use super::entry::{Entry, Failure, Operation, PLACE_LASTS};
 use super::link::{PATIENCE, Target};
 use super::{SCRIPT, Store, lock};
-use crate::clock::Clock;
+use crate::clock::{Clock, Nanos};
 use crate::config::Topology;
-use crate::counter::{Algorithm, Receipt};
+use crate::counter::{Algorithm, Receipt, Usage};
 use crate::gate::Blocks;
 use crate::observe::warn_rarely;
 use futures_util::StreamExt;
@@ -24,6 +24,8 @@ const IN_FLIGHT: usize = 8;
 #[derive(Default)]
 pub(super) struct Books {
     debts: RapidHashMap<Arc<str>, Debt>,
+    /// The units of the debts that are on their way.
+    paying: RapidHashMap<Arc<str>, u64>,
     /// The places that this node holds under concurrent limits, and whether the store knows of each.
     places: RapidHashMap<u128, (Entry, bool)>,
 }
@@ -33,6 +35,8 @@ struct Debt {
     units: u64,
     /// The mirror's, for the window in which the units were spent.
     receipt: Receipt,
+    /// The mirror as the last of them left it. The store's next answer overwrites the mirror itself.
+    usage: Usage,
 }
 
 impl Books {
@@ -46,6 +50,11 @@ impl Books {
 
     pub fn forget(&mut self, entry: &Entry) {
         self.debts.remove(&entry.name);
+    }
+
+    fn start_paying(&mut self) -> RapidHashMap<Arc<str>, Debt> {
+        self.paying = self.debts.iter().map(|(name, debt)| (name.clone(), debt.units)).collect();
+        std::mem::take(&mut self.debts)
     }
 }
 
@@ -61,14 +70,19 @@ impl Store {
                 "over {MOST_DEBTS} callers were counted without the store; it will not hear of the rest"
             );
         }
-        let debt =
-            books.debts.entry(entry.name.clone()).or_insert_with(|| Debt { entry: entry.clone(), units: 0, receipt });
-        let is_same_window = debt.receipt == receipt || entry.quota.rate.algorithm == Algorithm::Smooth;
-        *debt = Debt {
-            entry: entry.clone(),
-            units: units.saturating_add(if is_same_window { debt.units } else { 0 }),
-            receipt,
-        };
+        let (rate, now) = (&entry.quota.rate, self.clock.now());
+        let earlier = books.debts.get(&entry.name).filter(|debt| rate.ends_in(debt.usage, now) > 0);
+        let units = units.saturating_add(earlier.map_or(0, |debt| debt.units));
+        let usage = self.mirror.peek(entry.key, &entry.quota, now);
+        books.debts.insert(entry.name.clone(), Debt { entry: entry.clone(), units, receipt, usage });
+    }
+
+    /// Gives the store a count to start from, should it have none.
+    pub fn seed(&self, entry: &mut Entry, now: Nanos) {
+        let books = lock(&self.books);
+        let owed = books.debts.get(&entry.name).map_or(0, |debt| debt.units);
+        let owed = owed.saturating_add(books.paying.get(&entry.name).copied().unwrap_or(0));
+        entry.seed_with(self.mirror.peek(entry.key, &entry.quota, now), owed, now);
     }
 
     /// Takes back units that were owed.
@@ -80,6 +94,7 @@ impl Store {
             |debt: &&mut Debt| debt.receipt == receipt || entry.quota.rate.algorithm == Algorithm::Smooth;
         if let Some(debt) = lock(&self.books).debts.get_mut(&entry.name).filter(is_its_window) {
             debt.units = debt.units.saturating_sub(units);
+            debt.usage = entry.quota.rate.refund(debt.usage, units, receipt, self.clock.now());
         }
     }
 
@@ -161,17 +176,12 @@ impl Store {
     }
 
     async fn pay_debts(&self) {
-        let (debts, now) = (std::mem::take(&mut lock(&self.books).debts), self.clock.now());
-        let still_owed = |Debt { mut entry, units, receipt }: Debt| {
-            let (rate, usage) = (entry.quota.rate, self.mirror.peek(entry.key, &entry.quota, now));
-            let is_same_window = rate.algorithm == Algorithm::Smooth || rate.receipt(usage, now) == receipt;
+        let (debts, now) = (lock(&self.books).start_paying(), self.clock.now());
+        let still_owed = |Debt { mut entry, units, receipt, usage }: Debt| {
+            let rate = entry.quota.rate;
             let units = units.min(rate.spent(usage, now));
-            // Should the store be back empty, it starts from what it had told this node.
-            entry.seed_with(rate.refund(usage, units, rate.receipt(usage, now), now), now);
-            if rate.algorithm != Algorithm::Smooth {
-                entry.seed.1 = rate.ends_in(usage, now);
-            }
-            (is_same_window && units > 0).then_some((entry, Operation::Overdraw(units), receipt))
+            entry.seed_with(usage, units, now);
+            (units > 0 && rate.ends_in(usage, now) > 0).then_some((entry, Operation::Overdraw(units), receipt))
         };
         let owed: Vec<_> = debts.into_values().filter_map(still_owed).collect();
         let operations: Vec<_> = owed.iter().map(|(entry, operation, _)| (entry, *operation)).collect();
@@ -180,6 +190,7 @@ impl Store {
                 self.owe(entry, *units, *receipt);
             }
         }
+        lock(&self.books).paying = RapidHashMap::default();
     }
 
     async fn renew_places(&self) {

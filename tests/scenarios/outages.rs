@@ -36,6 +36,27 @@ fn when_the_store_dies_each_node_goes_on_from_what_it_knew_and_catches_up_afterw
 }
 
 #[test]
+fn a_request_that_overtakes_a_debt_neither_doubles_nor_loses_it() {
+    let mut redis = Redis::start();
+    let nodes = nodes(1, &file(&redis.table()));
+    redis.kill();
+    all_wait_for(&nodes, 0);
+    redis.revive();
+    all_wait_for(&nodes, 1);
+    for (key, counted_before) in [("bob", 0), ("cy", 3)] {
+        let request = get("/").bearer(key);
+        assert_eq!(nodes[0].passes(&request, counted_before), counted_before);
+        // A full store turns the charge down, so the node owes it until its next round of upkeep.
+        redis.ask("CONFIG SET maxmemory 1");
+        assert_eq!(nodes[0].passes(&request, 1), 1);
+        redis.ask("CONFIG SET maxmemory 0");
+        assert_eq!(nodes[0].passes(&request, 1), 1);
+        sleep(2100);
+        assert_eq!(nodes[0].ask_json(&["inspect", "limit", key])["remaining"], 18 - counted_before);
+    }
+}
+
+#[test]
 fn a_hung_store_is_waited_for_only_a_few_times_and_no_charge_is_sent_twice() {
     let redis = Redis::start();
     let nodes = nodes(1, &file(&redis.table().replace("5s", "400ms")));
