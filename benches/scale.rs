@@ -137,7 +137,8 @@ fn callers() {
         client.send(&get("/"));
         drop(client);
         let (stop, start) = (milliseconds(|| site.stop()), milliseconds(|| site.launch(tidegate())));
-        assert_eq!(site.metric("keys") + evicted, callers as u64 + 2);
+        // A table that is full to the last slot evicts a few more as it is restored.
+        assert_eq!(site.metric("keys") + evicted + site.metric("keys_evicted_total"), callers as u64 + 2);
         row(&[
             &format!("{callers}, `max_keys = {max_keys}`"),
             &format!("{:.1}", each * 1e6 / callers as f64),

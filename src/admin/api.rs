@@ -57,7 +57,7 @@ pub async fn answer(node: &'static Node, method: &Method, path: &str, query: &st
 fn why(node: &Node, request_id: &str) -> Answer {
     let (gate, clock) = (&node.proxy.live().gate, &node.proxy.clock);
     let Some(refusal) = gate.core.activity.refusal(request_id, clock) else {
-        return Err((404, "this node remembers no refusal with that id: the request was not refused here, or was refused too long ago".into()));
+        return Err((404, "this node remembers no refusal with that id: the request was not refused here, or was refused too long ago or before the admin token was set".into()));
     };
     let [method, path, route] = refusal.request();
     let mut answer = json!({

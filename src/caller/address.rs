@@ -97,6 +97,9 @@ impl AddressRange {
         }
         let net = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
         let net: IpNet = net.map_err(|_| "write an address such as \"192.0.2.7\" or a range such as \"10.0.0.0/8\"")?;
+        if net.addr() != net.network() {
+            return Err(format!("write \"{}\" for the one address, or \"{}\" for the range", net.addr(), net.trunc()));
+        }
         let prefix = net.prefix_len() + if net.addr().is_ipv4() { V4_PREFIX } else { 0 };
         Ok(Self { first: net.network().into(), prefix })
     }

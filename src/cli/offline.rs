@@ -15,25 +15,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub fn check(report: &Report) -> Result<()> {
     let policy = Policy::load(&report.config, &mut Files::default());
-    let note = policy
-        .as_ref()
-        .ok()
-        .and_then(Policy::needs_state_dir)
-        .map(|reason| format!("outside systemd, `run` will not start, since {reason}"));
-    let answer = json!({ "ok": policy.is_ok(), "errors": policy.as_ref().map_or_else(|mistakes| &mistakes.0[..], |_| &[]), "note": note });
-    report.print(&answer, |_| {
+    let no_state = |reason| format!("outside systemd, `run` will not start, since {reason}");
+    let notes: Vec<_> = policy
+        .iter()
+        .flat_map(|policy| policy.needs_state_dir().map(no_state).into_iter().chain(policy.notes()))
+        .collect();
+    let errors = policy.as_ref().map_or_else(|mistakes| &mistakes.0[..], |_| &[]);
+    report.print(&json!({ "ok": policy.is_ok(), "errors": errors, "notes": notes }), |_| {
         let Ok(policy) = &policy else { return String::new() };
-        let counts = [
-            (policy.unmatched(), "route"),
-            (policy.limits.len(), "limit"),
-            (policy.credentials.keys.iter().len(), "key"),
-        ];
-        let counts = counts.map(|(count, noun)| show::counted(count as u64, noun)).join(", ");
-        format!(
-            "{} is valid: {counts}\n{}",
-            report.config.display(),
-            note.iter().map(|note| format!("note: {note}\n")).collect::<String>()
-        )
+        let notes: String = notes.iter().map(|note| format!("note: {note}\n")).collect();
+        format!("{} is valid: {}\n{notes}", report.config.display(), policy.summary())
     })?;
     Ok(policy.map(drop)?)
 }

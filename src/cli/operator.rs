@@ -23,7 +23,7 @@ impl Access {
         let (address, token) = admin_access(&self.report.config)?;
         let (Some(address), Some(token)) = (self.admin.map(Endpoint::Tcp).or(address), token) else {
             bail!(
-                "the operator's API is off: set `admin` and `admin_token_file` under [server] in {}",
+                "the operator's API is off: it needs both `admin` and `admin_token_file` under [server] in {}",
                 self.report.config.display()
             );
         };

@@ -6,6 +6,7 @@ mod credentials;
 mod file;
 mod limits;
 mod listeners;
+mod notes;
 mod replies;
 mod routes;
 mod server;

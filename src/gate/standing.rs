@@ -197,7 +197,9 @@ impl Gate {
                 (None, Some((account, app))) => {
                     Ok(Identity { account: Some(account.into()), app: app.into(), ..Identity::default() })
                 }
-                (None, None) => Err(format!("no key is named {text:?}; a token's key is ACCOUNT/APP")),
+                (None, None) => {
+                    Err(format!("no key is named {text:?}; write NAME or ACCOUNT/NAME, or ACCOUNT/APP for a token"))
+                }
             },
         }
     }

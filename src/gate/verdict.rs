@@ -95,7 +95,7 @@ impl Ticket {
                 Some(_) => String::from_utf8(template.render(&facts())).unwrap_or_default(),
                 None => never_fits().detail.into(),
             };
-            if let Some(answers) = refuse_calls(body, &text, wait) {
+            if let Some(answers) = refuse_calls(body, &text, wait, self.request_id.as_str()) {
                 return notice.reply(200, "application/json", wait, answers);
             }
         }

@@ -115,7 +115,7 @@ pub fn run(
         tokio::spawn(observe(node));
         tokio::spawn(keep_state(core.clone(), state.clone(), workers, clock));
         notify(&[NotifyState::Ready]);
-        tracing::info!("ready");
+        reload::announce("ready", &node.proxy.live().gate.policy);
         on_ready(&addresses);
 
         let mut stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };

@@ -60,7 +60,7 @@ impl Reloader {
             (Ok(needs_restart), _) => {
                 needs_restart.iter().for_each(|setting| tracing::warn!("`{setting}` has changed, and needs a restart"));
                 status.needs_restart = needs_restart;
-                tracing::info!("reloaded");
+                announce("reloaded", &proxy.live().gate.policy);
             }
             (Err(_), error) => {
                 error.iter().flat_map(|error| error.lines()).for_each(|line| tracing::error!("not reloaded: {line}"))
@@ -105,6 +105,11 @@ impl Reloader {
         self.node.proxy.publish(live);
         Ok(needs_restart)
     }
+}
+
+pub(super) fn announce(event: &str, policy: &Policy) {
+    policy.notes().iter().for_each(|note| tracing::warn!("{note}"));
+    tracing::info!("{event}: {}", policy.summary());
 }
 
 fn needs_restart(running: &Policy, wanted: &Policy) -> Vec<&'static str> {

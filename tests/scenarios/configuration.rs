@@ -43,6 +43,18 @@ fn all_the_mistakes_come_at_once_each_with_its_line_and_remedy() {
 }
 
 #[test]
+fn check_and_the_log_point_out_unused_keys_and_unknown_plans() {
+    let site = Site::start(&one_limit("rate = '5/min'"));
+    for said in [output(&mut site.command(&["check"])), site.process().log()] {
+        ["1 route, 1 limit, 5 keys", "look at credentials", "`plans` has \"pro\""]
+            .iter()
+            .for_each(|part| assert_has(&said, part));
+    }
+    site.configure(&one_limit("rate = '5/min'\nper = 'key'\nplans.pro = '9/min'"));
+    assert!(!output(&mut site.command(&["check"])).contains("note"));
+}
+
+#[test]
 fn each_kind_of_mistake_names_its_cause() {
     let limit = |keys: &str| one_limit(&format!("rate = '5/min'\n{keys}"));
     let routes = |first: &str, second: &str| format!("[[routes]]\n{first}\n[[routes]]\n{second}");
@@ -64,6 +76,7 @@ fn each_kind_of_mistake_names_its_cause() {
         (limit("shared = true"), "add [store]"),
         (limit("count_status = [40]"), "such as 401"),
         (limit("count_status = 40"), "such as 401"),
+        ("[server]\ndeny = '192.0.2.7/8'".into(), "or \"192.0.0.0/8\" for the range"),
         ("[server]\ndeny = '10.0.0'".into(), ":6: \"10.0.0\""),
         ("[server]\ndeny = { file = 'absent.txt' }".into(), "absent.txt"),
         ("[store]\nurl = 'redis://127.0.0.1:1'\npassword = '${SECRET}'".into(), "{ env = "),

@@ -182,3 +182,13 @@ fn a_stalled_log_drops_lines_and_counts_them_and_stalls_no_request() {
     assert!(site.metric("access_log_dropped_total") > 0);
     site.stop();
 }
+
+#[test]
+fn a_refused_tool_call_carries_the_id_that_why_takes() {
+    let site = Site::start(&(one_limit("rate = '1/h'") + "mcp.count = '*'"));
+    site.send(&post("/", r#"{"id":1,"method":"ping"}"#));
+    for (method, place) in [("tools/call", "/result/_meta/tidegate~1requestId"), ("ping", "/error/data/requestId")] {
+        let refusal = site.send(&post("/", format!(r#"{{"id":2,"method":"{method}"}}"#))).json();
+        assert_eq!(site.ask_json(&["why", refusal.pointer(place).unwrap().as_str().unwrap()])["limit"], "limit");
+    }
+}
