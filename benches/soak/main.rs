@@ -86,8 +86,11 @@ impl World {
             }),
             5 => self.away_from_the_store(|world| {
                 let began = Instant::now() - LOST_BY_A_KILL;
-                world.nodes[1].launch(tidegate());
+                world.nodes[1].process().signal(Signal::KILL);
+                // Its last answers are read before the lapse ends, and the next process's first ones after.
+                sleep(300);
                 world.lapses.push(Lapse { scope: Scope::Node(1), during: began..Instant::now() });
+                world.nodes[1].launch(tidegate());
             }),
             6 => _ = self.store.ask("SCRIPT FLUSH"),
             7 => self.away_from_the_store(|world| {
