@@ -131,10 +131,10 @@ fn callers() {
                 (0..100).for_each(|_| _ = client.head());
             }
         });
+        client.send(&get("/"));
         let (scrape, top) =
             (milliseconds(|| _ = site.admin(&get("/metrics"))), milliseconds(|| _ = site.ask(&["top"])));
         let (evicted, resident) = (site.metric("keys_evicted_total"), site.process().memory("VmRSS") / 1_000_000);
-        client.send(&get("/"));
         drop(client);
         let (stop, start) = (milliseconds(|| site.stop()), milliseconds(|| site.launch(tidegate())));
         // A table that is full to the last slot evicts a few more as it is restored.
