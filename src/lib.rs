@@ -19,3 +19,11 @@ pub mod reply;
 pub mod server;
 pub mod state;
 pub mod store;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// One request's panic must not close a lock to all the others.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -4,8 +4,8 @@
 use super::rate::{Algorithm, Rate, Usage};
 use crate::clock::Nanos;
 use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
 pub(super) const CLASS_BITS: u32 = 18;
 const IN_FORCE: Nanos = Nanos::MAX;
@@ -56,7 +56,7 @@ pub(super) struct Classes {
 
 impl Classes {
     pub fn register(&self, limit: u64, rate: Rate) -> Result<Quota, TooManyRates> {
-        let mut by_limit = self.by_limit.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut by_limit = crate::lock(&self.by_limit);
         let known = by_limit.entry(limit).or_default();
         if let Some(&class) = known.get(&rate) {
             return Ok(Quota { class, rate });
@@ -84,7 +84,7 @@ impl Classes {
         };
         let Some(heir) = quotas.iter().max_by_key(lasts) else { return };
         let in_force: HashSet<ClassId> = quotas.iter().map(|quota| quota.class).collect();
-        let by_limit = self.by_limit.lock().unwrap_or_else(PoisonError::into_inner);
+        let by_limit = crate::lock(&self.by_limit);
         for &id in by_limit.get(&limit).into_iter().flat_map(HashMap::values) {
             let class = self.get(id);
             class.heir.store(heir.class, Relaxed);

@@ -9,8 +9,8 @@ use super::key::{Key, Secret};
 use super::rate::{Algorithm, Rate, Receipt, Usage};
 use super::slot::{BUCKET_BYTES, Bucket, Buckets, SLOTS, Slot, Word};
 use crate::clock::Nanos;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
 const BYTES_FOR_A_KEY: usize = 48;
 const REACH: usize = 72;
@@ -207,7 +207,7 @@ impl Counters {
 
     #[inline(never)]
     fn create(&self, key: Key, quota: &Quota, now: Nanos, step: &impl Fn(Usage) -> Change) -> Change {
-        let _shard = self.shards[self.home(key) / self.per_shard].lock().unwrap_or_else(PoisonError::into_inner);
+        let _shard = crate::lock(&self.shards[self.home(key) / self.per_shard]);
         if let Some(change) = self.change_existing(key, quota, now, step) {
             return change;
         }

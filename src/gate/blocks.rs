@@ -4,7 +4,7 @@ use crate::caller::{Address, AddressRange, Ranges};
 use crate::clock::{Clock, SECOND};
 use arc_swap::ArcSwap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block {
@@ -36,7 +36,7 @@ impl Blocks {
 
     /// Changes the list, and drops the blocks that have ended.
     pub fn edit<T>(&self, clock: &impl Clock, edit: impl FnOnce(&mut Vec<Block>) -> T) -> T {
-        let mut list = self.list.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut list = crate::lock(&self.list);
         let before = list.clone();
         let now = clock.wall() / SECOND;
         list.retain(|block| now < block.until);

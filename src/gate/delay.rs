@@ -9,7 +9,7 @@ use crate::clock::{Clock, MILLISECOND, Nanos, SECOND};
 use crate::counter::{Algorithm, Key, NEVER};
 use rapidhash::RapidHashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 const MOST_HELD: usize = 10_000;
 const MOST_HELD_FOR_ONE_COUNTER: usize = 1_000;
@@ -42,7 +42,7 @@ struct Place<'a> {
 
 impl Queues {
     fn lock(&self) -> MutexGuard<'_, RapidHashMap<Key, Queue>> {
-        self.by_counter.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.by_counter)
     }
 
     fn has(&self, key: Key) -> bool {

@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, FutureExt, Shared};
 use serde_json::Value;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use tokio::sync::Semaphore;
 
@@ -130,6 +130,6 @@ impl Introspector {
     }
 
     fn lookups(&self) -> MutexGuard<'_, HashMap<Digest, Lookup>> {
-        self.lookups.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.lookups)
     }
 }

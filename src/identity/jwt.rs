@@ -11,7 +11,7 @@ use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Validation};
 use serde_json::Value;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 const REFRESH: Nanos = 5 * MINUTE;
@@ -161,7 +161,7 @@ impl Verifier {
     /// The latest fetch, which is a new one if the last began over `age` ago.
     fn fetch_if_older(self: &Arc<Self>, age: Nanos, now: Nanos) -> Option<Fetch> {
         let (KeySet::Url(url), Some(client)) = (&self.config.keys, &self.client) else { return None };
-        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut latest = crate::lock(&self.latest);
         if latest.as_ref().is_none_or(|(began, _)| began + age <= now) {
             let (verifier, request) = (self.clone(), client.get(url.clone()));
             let task = tokio::spawn(async move { verifier.take(fetch(request).await) });

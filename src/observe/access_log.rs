@@ -4,11 +4,12 @@
 //! lines are dropped and counted. A line holds no query and no credential.
 
 use super::metrics::{Metrics, Outcome};
-use super::stripes::{Stripes, lock};
+use super::stripes::Stripes;
 use super::warn_rarely;
 use crate::caller::{Caller, Doubt};
 use crate::clock::{Clock, Nanos, SECOND, SystemClock};
 use crate::config::{self, LogTarget, Policy};
+use crate::lock;
 use crate::mcp::Body;
 use crate::message::{Headers, Put, Request, number};
 use crate::reply::{RequestId, put_json_text};

@@ -5,12 +5,13 @@
 
 use super::metrics::Decision;
 use super::refusals::{Refusal, Refusals};
-use super::stripes::{Stripes, lock};
+use super::stripes::Stripes;
 use super::timestamp;
 use super::who::Who;
 use crate::caller::{Caller, Identity};
 use crate::clock::{Clock, HOUR, MINUTE, Nanos};
 use crate::counter::Key;
+use crate::lock;
 use serde::Serialize;
 use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, MutexGuard};

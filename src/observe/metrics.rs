@@ -1,8 +1,9 @@
 //! The metrics. No label holds a value that a caller chose.
 
-use super::stripes::{Tally, lock};
+use super::stripes::Tally;
 use crate::caller::Doubt;
 use crate::clock::{MILLISECOND, Nanos, SECOND};
+use crate::lock;
 use prometheus::core::Collector;
 use prometheus::proto::{self, MetricFamily, MetricType};
 use std::collections::BTreeMap;

@@ -3,7 +3,6 @@
 use crossbeam_utils::CachePadded;
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 thread_local! {
     static STRIPE: Cell<usize> = const { Cell::new(0) };
@@ -34,12 +33,6 @@ impl<T: Default> Stripes<T> {
     pub fn all(&self) -> impl Iterator<Item = &T> {
         self.0.iter().map(|stripe| &**stripe)
     }
-}
-
-/// Observing goes on after a panic elsewhere.
-#[inline]
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Up to 16 counters that only go up.

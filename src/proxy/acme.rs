@@ -14,7 +14,7 @@ use rustls::sign::CertifiedKey;
 use std::collections::HashMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 /// Each wait is four times the last, which stays within Let's Encrypt's five failures an hour.
@@ -137,7 +137,7 @@ impl Issuer {
     }
 
     fn challenges(&self) -> MutexGuard<'_, HashMap<String, Arc<CertifiedKey>>> {
-        self.challenges.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.challenges)
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::caller::Address;
 use rapidhash::RapidHashMap;
 use std::collections::hash_map::Entry;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 /// An IPv6 caller can choose the rest of its address.
 const IPV6_PREFIX: u8 = 64;
@@ -35,7 +35,7 @@ impl Budget {
     }
 
     fn lock(&self) -> MutexGuard<'_, Use> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 }
 

@@ -13,7 +13,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 const COUNTS: &str = "counts.state";
 const BLOCKS: &str = "blocks.json";
@@ -73,7 +73,7 @@ impl StateDir {
 
     /// Writes nothing if no counter has changed.
     pub fn save(&self, counters: &Counters, clock: &impl Clock) -> Result<()> {
-        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut saved = crate::lock(&self.saved);
         let (path, checksum) = (self.path.join(COUNTS), counts::checksum(counters, clock.now()));
         if *saved != Some(checksum) {
             write_atomically(&path, |file| counts::encode(file, counters, clock))
@@ -102,7 +102,7 @@ impl StateDir {
     }
 
     pub fn save_blocks(&self, blocks: &Blocks, clock: &impl Clock) -> Result<()> {
-        let _turn = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = crate::lock(&self.saved);
         let blocks =
             blocks.list(clock).iter().map(|block| (block.range.to_string(), block.until, block.is_shared)).collect();
         let (path, file) = (self.path.join(BLOCKS), BlocksFile { version: BLOCKS_VERSION, blocks });

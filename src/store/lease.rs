@@ -3,10 +3,11 @@
 //! A lease is spent in the store before it is used here, so it can never let too many through. The
 //! store lends out at most a hundredth of a limit at a time, which bounds what a dead node wastes.
 
+use super::Store;
 use super::entry::{Entry, Operation};
-use super::{Store, lock};
 use crate::clock::{Clock, MILLISECOND, Nanos, SECOND};
 use crate::counter::{Algorithm, Key, Quota, Usage};
+use crate::lock;
 use rapidhash::RapidHashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};

@@ -11,13 +11,14 @@ pub use entry::{Answer, CounterName, Entry, Failure};
 use crate::clock::{Clock, Nanos, SECOND, SystemClock};
 use crate::config::{self, OnFailure, Topology};
 use crate::counter::{Counters, Key, Quota, Receipt};
+use crate::lock;
 use crate::observe::{Metrics, stripe, warn_rarely};
 use arc_swap::ArcSwapOption;
 use entry::{ANSWER_BYTES, Operation};
 use link::Link;
 use redis::{ErrorKind, ServerErrorKind, Value};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 use tokio::runtime::Handle;
 
@@ -43,10 +44,6 @@ pub struct Store {
     mirror: Arc<Counters>,
     clock: SystemClock,
     metrics: Arc<Metrics>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Store {
