@@ -1,7 +1,7 @@
 //! The caller's address, as trusted proxies report it.
 
 use crate::address::{Address, Ranges};
-use crate::message::{Headers, parameter};
+use crate::message::{Headers, is_escaped, parameter};
 use std::net::IpAddr;
 
 #[derive(Clone, Debug, Default)]
@@ -51,9 +51,8 @@ fn from_the_right(list: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(list);
     std::iter::from_fn(move || {
         let (text, mut is_quoted) = (rest?, false);
-        let is_escaped = |at: usize| text[..at].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
         let at = (0..text.len()).rev().find(|&at| {
-            is_quoted ^= text[at] == b'"' && !is_escaped(at);
+            is_quoted ^= text[at] == b'"' && !is_escaped(text, at);
             text[at] == separator && !is_quoted
         });
         rest = at.map(|at| &text[..at]);

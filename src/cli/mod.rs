@@ -6,7 +6,7 @@ mod operator;
 mod run;
 mod show;
 
-use crate::config::{Files, Policy};
+use crate::config::{Files, Mistakes, Policy};
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use std::io::{self, Write};
@@ -97,9 +97,12 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            let prefix = if error.is::<crate::config::Mistakes>() { "" } else { "tidegate: " };
+            let mistakes = error.downcast_ref::<Mistakes>();
+            let prefix = if mistakes.is_some() { "" } else { "tidegate: " };
             let priority = crate::observe::priority(tracing::Level::ERROR);
-            let is_absent = error.to_string().starts_with(DEFAULT_FILE) && !Path::new(DEFAULT_FILE).exists();
+            let is_absent = mistakes
+                .and_then(|mistakes| mistakes.0.first())
+                .is_some_and(|first| first.file == Path::new(DEFAULT_FILE) && !first.file.exists());
             let hint = if is_absent { "; name your file with -c, or try `tidegate demo`" } else { "" };
             format!("{prefix}{error:#}{hint}").lines().for_each(|line| _ = writeln!(io::stderr(), "{priority}{line}"));
             ExitCode::FAILURE

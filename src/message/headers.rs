@@ -105,6 +105,11 @@ pub fn split(value: &[u8], separator: u8) -> impl DoubleEndedIterator<Item = &[u
     value.split(move |&byte| byte == separator).map(<[u8]>::trim_ascii)
 }
 
+/// Whether the byte at `at` follows a backslash that is not itself escaped.
+pub fn is_escaped(text: &[u8], at: usize) -> bool {
+    text[..at].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1
+}
+
 /// The value of `name=value`, if `part` has that name, without its quotes.
 pub fn parameter<'a>(part: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let (key, value) = part.split_at(part.iter().position(|&byte| byte == b'=')?);

@@ -5,7 +5,7 @@ mod headers;
 mod put;
 
 pub use field::{Field, is_alike};
-pub use headers::{Headers, MOST_CONNECTION_OPTIONS, number, parameter, split};
+pub use headers::{Headers, MOST_CONNECTION_OPTIONS, is_escaped, number, parameter, split};
 pub use httparse::Header;
 pub use put::Put;
 
@@ -63,6 +63,15 @@ impl Request<'_> {
 /// Splits a target before its question mark.
 pub fn split_target(target: &str) -> (&str, &str) {
     target.split_at(memchr::memchr(b'?', target.as_bytes()).unwrap_or(target.len()))
+}
+
+/// The authority of an absolute `http` or `https` URL, and the rest.
+#[inline]
+pub fn split_url(url: &str) -> Option<(&str, &str)> {
+    let after =
+        |scheme: &str| url.split_at_checked(scheme.len()).filter(|(start, _)| start.eq_ignore_ascii_case(scheme));
+    let (_, rest) = after("http://").or_else(|| after("https://"))?;
+    Some(rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len())))
 }
 
 /// A table of which bytes are among `listed`, or are letters or digits if `has_alphanumerics`.

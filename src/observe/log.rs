@@ -22,7 +22,7 @@ pub fn start_logging() -> impl Drop {
         .buffered_lines_limit(1024)
         .finish(std::io::stderr());
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
-    let lines = match is_journal() {
+    let lines = match *IS_JOURNAL {
         // The journal adds the time itself.
         true => lines.without_time().map_event_format(Prioritised).boxed(),
         false => lines.boxed(),
@@ -32,16 +32,16 @@ pub fn start_logging() -> impl Drop {
 }
 
 /// Whether standard error is the journal. The variable alone may be inherited (systemd.exec(5)).
-fn is_journal() -> bool {
+static IS_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
     let own = rustix::fs::fstat(std::io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
     std::env::var("JOURNAL_STREAM").is_ok_and(|named| own == Ok(named))
-}
+});
 
 /// What starts a line on standard error, so that the journal knows its priority (sd-daemon(3)).
 pub fn priority(level: Level) -> &'static str {
     match level {
-        Level::ERROR if is_journal() => "<3>",
-        Level::WARN if is_journal() => "<4>",
+        Level::ERROR if *IS_JOURNAL => "<3>",
+        Level::WARN if *IS_JOURNAL => "<4>",
         _ => "",
     }
 }

@@ -5,7 +5,7 @@ use crate::address::Address;
 use crate::caller::{Doubt, Identity, digest};
 use crate::clock::{Nanos, SECOND};
 use crate::config::Policy;
-use crate::message::split_target;
+use crate::message::{is_escaped, split_target, split_url};
 use bstr::ByteSlice;
 use serde::Deserialize;
 use smallvec::SmallVec;
@@ -59,10 +59,7 @@ impl Line {
         [method, target, host]: [&str; 3],
         status: u16,
     ) -> Option<Self> {
-        let (host, target) = match target.strip_prefix("http://").or_else(|| target.strip_prefix("https://")) {
-            Some(url) => url.split_at(url.find('/')?),
-            None => (host, target),
-        };
+        let (host, target) = split_url(target).unwrap_or((host, target));
         let path = split_target(target).0;
         let is_request = !method.is_empty()
             && method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-')
@@ -150,8 +147,9 @@ fn cut(text: &str, byte: u8) -> Option<(&str, &str)> {
 /// The next quoted field, and the rest. Apache writes a quote within one as `\"`.
 fn quoted(text: &str) -> Option<(&str, &str)> {
     let (_, text) = cut(text, b'"')?;
-    let is_escaped = |at: usize| text.as_bytes()[..at].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
-    memchr::memchr_iter(b'"', text.as_bytes()).find(|&at| !is_escaped(at)).map(|at| (&text[..at], &text[at + 1..]))
+    memchr::memchr_iter(b'"', text.as_bytes())
+        .find(|&at| !is_escaped(text.as_bytes(), at))
+        .map(|at| (&text[..at], &text[at + 1..]))
 }
 
 impl Parser {

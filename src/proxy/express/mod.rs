@@ -48,7 +48,7 @@ pub trait Outlet: Send {
 
 /// Why there is no answer to relay.
 enum Stop {
-    /// The upstream closed the connection before any whole head, as it may do to one that it thinks idle.
+    /// The upstream closed the connection before its final head, as it may do to one that it thinks idle.
     Closed,
     Failed(Problem),
     CallerGone,
@@ -93,7 +93,7 @@ pub async fn forward(caller: &mut impl Outlet, mut request: Plain, upstream: &Ba
             }
         };
         let mut server = Wire::new(Socket::Plain(stream));
-        match ask(caller, &mut server, &mut request, now + timeouts.response).await {
+        match ask(caller, &mut server, &mut request, &mut attempts, now + timeouts.response).await {
             Ok(rest) => {
                 let keep = |stream, now| pool::put(address, stream, now + timeouts.reuse);
                 return relay(caller, server, rest, request.ticket, timeouts.idle, keep).await;
@@ -121,7 +121,13 @@ async fn connect(watch: &mut Watch, address: &ServerAddress, timeout: Nanos) -> 
 
 /// Sends the request, and queues the head of its final answer.
 #[inline]
-async fn ask(caller: &mut impl Outlet, server: &mut Wire, request: &mut Plain, deadline: Nanos) -> Result<Rest, Stop> {
+async fn ask(
+    caller: &mut impl Outlet,
+    server: &mut Wire,
+    request: &mut Plain,
+    attempts: &mut Attempts,
+    deadline: Nanos,
+) -> Result<Rest, Stop> {
     let mut unsent = &request.message[..];
     // If the write fails, the upstream may still have answered early. Reading finds out.
     while !unsent.is_empty() {
@@ -130,18 +136,15 @@ async fn ask(caller: &mut impl Outlet, server: &mut Wire, request: &mut Plain, d
             break;
         }
     }
-    let mut has_heard = false;
     loop {
-        match read(caller, server, |_| deadline).await? {
-            Some(1..) => {}
-            _ if has_heard => return Err(Stop::Failed(Problem::NO_ANSWER)),
-            _ => return Err(Stop::Closed),
+        if !matches!(read(caller, server, deadline).await?, Some(1..)) {
+            return Err(Stop::Closed);
         }
         while let Some(rest) = take_head(caller, server, &mut request.ticket, request.is_head).map_err(Stop::Failed)? {
             if !rest.is_interim {
                 return Ok(Rest { server_stays: rest.server_stays && unsent.is_empty(), ..rest });
             }
-            has_heard = true;
+            attempts.heard();
             caller.flush(&[]).await.map_err(|()| Stop::CallerGone)?;
         }
     }
@@ -149,13 +152,9 @@ async fn ask(caller: &mut impl Outlet, server: &mut Wire, request: &mut Plain, d
 
 /// Reads from the upstream while the caller stays. Zero is the end, and `None` a broken connection.
 #[inline]
-async fn read(
-    caller: &mut impl Outlet,
-    server: &mut Wire,
-    deadline: impl FnOnce(&Watch) -> Nanos,
-) -> Result<Option<usize>, Stop> {
+async fn read(caller: &mut impl Outlet, server: &mut Wire, deadline: Nanos) -> Result<Option<usize>, Stop> {
     let (watch, mut poll_gone) = caller.watch();
-    let read = watch.until(deadline(watch), |cx| match server.poll_fill(cx) {
+    let read = watch.until(deadline, |cx| match server.poll_fill(cx) {
         Poll::Pending => poll_gone(cx).map(|()| Err(Stop::CallerGone)),
         Poll::Ready(read) => Poll::Ready(Ok(read.ok())),
     });
@@ -218,7 +217,8 @@ async fn relay(
     idle: Nanos,
     keep: impl FnOnce(TcpStream, Nanos),
 ) -> Next {
-    let mut now = ticket.now();
+    let proxy = caller.watch().0.proxy;
+    let (clock, mut now) = (&proxy.clock, ticket.now());
     let is_whole = loop {
         let data = server.input.data();
         // The middle of a long body goes out from the buffer that it came into.
@@ -239,8 +239,8 @@ async fn relay(
         // A read that filled the buffer is likely to have more behind it.
         server.input.is_streaming = used >= 8 << 10;
         server.input.consume(used);
-        match read(caller, &mut server, |watch| watch.proxy.clock.now() + idle).await {
-            Ok(Some(1..)) => now = caller.watch().0.proxy.clock.now(),
+        match read(caller, &mut server, clock.now() + idle).await {
+            Ok(Some(1..)) => now = clock.now(),
             Ok(Some(0)) => break framing == Framing::UntilClose,
             Err(Stop::CallerGone) => return Next::Abort,
             Ok(None) | Err(_) => break false,

@@ -3,7 +3,7 @@
 use super::framing::Framing;
 use crate::address::Address;
 use crate::matching::HostName;
-use crate::message::{Field, Header, Headers, MOST_CONNECTION_OPTIONS, Request, byte_set};
+use crate::message::{Field, Header, Headers, MOST_CONNECTION_OPTIONS, Request, byte_set, split_url};
 use crate::reply::Problem;
 use std::mem::MaybeUninit;
 
@@ -88,7 +88,11 @@ impl<'a> Head<'a> {
             return Err(NOT_HTTP);
         };
         let (headers, is_http10) = (Headers::new(parsed.headers), version == 0);
-        let (authority, target) = if written.starts_with('/') { (None, written) } else { split_url(method, written) };
+        let (authority, target) = match split_url(written) {
+            Some((authority, "")) => (Some(authority), if method == "OPTIONS" { "*" } else { "/" }),
+            Some((authority, rest)) => (Some(authority), rest),
+            None => (None, written),
+        };
         let request = request(method, target, authority, headers, peer, tls)?;
         let headers = &request.headers;
         if !is_http10 && !headers.has(Field::Host) {
@@ -124,16 +128,6 @@ fn bad_framing(headers: &Headers) -> Problem {
     match is_chunked[..] {
         [false, .., true] if !headers.has(Field::ContentLength) => Problem::CODING,
         _ => BAD_FRAMING,
-    }
-}
-
-/// The authority and the rest of an absolute URL. Anything else is left as it is.
-fn split_url<'a>(method: &str, target: &'a str) -> (Option<&'a str>, &'a str) {
-    let is_web = |scheme: &str| scheme.eq_ignore_ascii_case("http") || scheme.eq_ignore_ascii_case("https");
-    let Some((_, rest)) = target.split_once("://").filter(|(scheme, _)| is_web(scheme)) else { return (None, target) };
-    match rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len())) {
-        (authority, "") => (Some(authority), if method == "OPTIONS" { "*" } else { "/" }),
-        (authority, rest) => (Some(authority), rest),
     }
 }
 

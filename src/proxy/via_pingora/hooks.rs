@@ -43,13 +43,12 @@ impl ProxyHttp for Forwarder {
             state.problem = Some(state.attempts.problem());
             return Error::e_explain(ErrorType::ConnectNoRoute, "no server is left");
         };
-        if state.attempts.is_resend() {
+        // A key of its own gets it a new connection. One that has never been read cannot show a 101
+        // before Pingora has ended the request's body, which it would take for the end of the tunnel.
+        if state.attempts.is_resend() || session.is_upgrade_req() {
             peer.group_key ^= rand::random::<u64>();
         }
         if session.is_upgrade_req() {
-            // A connection that has never been read cannot show the 101 before Pingora has ended
-            // the request's body, which it would take for the end of the tunnel.
-            peer.group_key ^= rand::random::<u64>();
             peer.options.set_http_version(1, 1);
         }
         Ok(Box::new(peer))
