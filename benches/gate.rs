@@ -45,7 +45,7 @@ fn time(case: &str, file: &str, target: &str, credential: &str) {
                 ticket.edit_request(&request, &mut out);
                 ticket.settle(200, &Headers::new(black_box(&answer)), &clock, &mut out);
             }
-            Err(reply) => out.extend(black_box(reply).headers),
+            Err(reply) => out.extend(black_box(reply).head),
         }
         black_box(&out);
     };

@@ -43,7 +43,7 @@ impl Ticket {
         if let Some(asked) =
             request.headers.named("access-control-request-headers").next().filter(|_| request.is_preflight())
         {
-            reply.headers.put_line("Access-Control-Allow-Headers", asked);
+            reply.head.put_line("Access-Control-Allow-Headers", asked);
         }
         self.end_reply(reply)
     }

@@ -96,7 +96,7 @@ impl Ticket {
                 Some(_) => String::from_utf8(template.render(&facts())).unwrap_or_default(),
                 None => never_fits().detail.into(),
             };
-            if let Some(answers) = refuse_calls(body, &text, wait, self.request_id.as_str()) {
+            if let Some(answers) = refuse_calls(body, &text, wait, &self.request_id) {
                 return notice.reply(200, "application/json", wait, answers);
             }
         }
@@ -135,7 +135,7 @@ impl Ticket {
     }
 
     pub(super) fn ensure_request_id(&mut self) {
-        if self.request_id.as_bytes().is_empty() {
+        if matches!(self.request_id, RequestId::None) {
             self.request_id = RequestId::fresh();
         }
     }

@@ -10,6 +10,11 @@ pub trait Put {
     fn put_number(&mut self, number: u64) -> &mut Self;
 
     #[inline]
+    fn put_status(&mut self, status: u16, reason: &str) -> &mut Self {
+        self.put("HTTP/1.1 ").put_number(status.into()).put(" ").put(reason).put("\r\n")
+    }
+
+    #[inline]
     fn put_line(&mut self, name: &str, value: impl AsRef<[u8]>) -> &mut Self {
         self.put(name).put(": ").put(value).put("\r\n")
     }

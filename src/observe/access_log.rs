@@ -156,8 +156,8 @@ impl AccessLog {
             *second = (entry.wall / SECOND, format!("{{\"time\":\"{}", super::timestamp(entry.wall).replace('Z', ".")));
         }
         out.put(&second.1).put(&itoa::Buffer::new().format(1_000_000 + entry.wall % SECOND / 1000)[1..]);
-        put_text(out, "Z\",\"request_id\":\"", line.request_id.as_str());
-        out.put(",\"address\":\"").put_address(line.caller.address).put("\"").put(&entry.members);
+        line.request_id.put_json(out.put("Z\",\"request_id\":\""));
+        out.put("\",\"address\":\"").put_address(line.caller.address).put("\"").put(&entry.members);
         put_text(out, ",\"route\":\"", line.route);
         out.put(",\"verdict\":\"").put(line.outcome.name()).put("\"");
         line.limit.inspect(|limit| put_text(out, ",\"limit\":\"", limit));

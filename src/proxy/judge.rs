@@ -11,6 +11,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+/// A request that has passed the gate, as an HTTP/1.1 upstream is to get it.
+pub struct Admitted {
+    pub ticket: Box<Ticket>,
+    /// The head and, if it is small, the body.
+    pub message: Vec<u8>,
+    pub is_head: bool,
+    pub is_idempotent: bool,
+}
+
 /// The caller's side of a request whose head has been read.
 pub trait Inlet {
     /// The body's length, if it is declared.

@@ -24,7 +24,7 @@ pub use upstream::Balancer;
 pub use worker::Workers;
 
 use crate::clock::SystemClock;
-use crate::config::Listener;
+use crate::config::{Bounds, Listener};
 use crate::gate::{Gate, Ticket};
 use arc_swap::ArcSwap;
 use budget::Budget;
@@ -94,16 +94,26 @@ impl Proxy {
         self.version.fetch_add(1, Ordering::Release);
     }
 
-    /// This thread's own copy, so that taking a reference writes to no shared cache line.
     #[inline]
     pub fn live(&self) -> Arc<Live> {
+        self.read_live(Arc::clone)
+    }
+
+    #[inline]
+    fn bounds(&self) -> Bounds {
+        self.read_live(|live| live.gate.policy.bounds)
+    }
+
+    /// This thread's own copy, so that taking a reference writes to no shared cache line.
+    #[inline]
+    fn read_live<T>(&self, read: impl FnOnce(&Arc<Live>) -> T) -> T {
         let version = self.version.load(Ordering::Acquire);
         OWN_COPY.with_borrow_mut(|own| match own {
-            Some((seen, live)) if *seen == version => live.clone(),
+            Some((seen, live)) if *seen == version => read(live),
             _ => {
                 let shared = self.live.load();
                 let live = Live { gate: Arc::new(Gate::clone(&shared.gate)), ..Live::clone(&shared) };
-                own.insert((version, Arc::new(live))).1.clone()
+                read(&own.insert((version, Arc::new(live))).1)
             }
         })
     }

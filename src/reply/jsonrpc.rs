@@ -1,6 +1,6 @@
 //! Refusing MCP calls in the one form that every SDK's client accepts and survives.
 
-use super::put_json_text;
+use super::{RequestId, put_json_text};
 use crate::mcp::Body;
 use crate::message::Put;
 
@@ -8,7 +8,7 @@ use crate::message::Put;
 const RATE_LIMITED: u64 = 429;
 
 /// The answers to a body's requests, or `None` if it has none with an id.
-pub fn refuse_calls(body: &Body, text: &str, retry_after: Option<u64>, request_id: &str) -> Option<Vec<u8>> {
+pub fn refuse_calls(body: &Body, text: &str, retry_after: Option<u64>, request_id: &RequestId) -> Option<Vec<u8>> {
     let mut out = Vec::with_capacity(256);
     let requests = body.messages.iter().filter(|message| !message.methods.is_empty());
     for (message, id) in requests.filter_map(|message| Some((message, message.id?))) {
@@ -30,7 +30,7 @@ pub fn refuse_calls(body: &Body, text: &str, retry_after: Option<u64>, request_i
         if let Some(seconds) = retry_after {
             out.put("retryAfter\":").put_number(seconds).put(",\"").put(prefix);
         }
-        put_json_text(out.put("requestId\":\""), request_id);
+        request_id.put_json(out.put("requestId\":\""));
         out.put("\"}}}");
     }
     if body.is_batch && !out.is_empty() {

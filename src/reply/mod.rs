@@ -23,7 +23,8 @@ use crate::message::Header;
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
-    pub headers: Vec<u8>,
+    /// The status line and the header lines.
+    pub head: Vec<u8>,
     pub body: Vec<u8>,
 }
 
@@ -47,6 +48,11 @@ impl Edits for Vec<u8> {
     fn added(&mut self) -> &mut Vec<u8> {
         self
     }
+}
+
+#[inline]
+fn reason(status: u16) -> &'static str {
+    http::StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or_default()
 }
 
 /// Appends text as it stands between the quotes of a JSON string.

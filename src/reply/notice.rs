@@ -2,7 +2,7 @@
 
 use super::problem::{self, Problem};
 use super::template::{Facts, Template};
-use super::{Reply, RequestId};
+use super::{Reply, RequestId, reason};
 use crate::message::Put;
 use smallvec::SmallVec;
 use std::cmp::Reverse;
@@ -123,12 +123,14 @@ impl Notice<'_> {
     pub fn refusal(&self, custom: Option<&Custom>, wait: u64, target: &str) -> Reply {
         let status = custom.and_then(|custom| custom.status).unwrap_or(429);
         let retry_after = custom.map_or(Some(0), |custom| custom.least_wait).map(|least| least.max(wait));
-        let facts = self.facts(retry_after.unwrap_or(wait), target);
+        let stated = retry_after.unwrap_or(wait);
         match custom.and_then(|custom| custom.body.as_ref()) {
             _ if self.is_grpc => self.grpc(429, "Too many requests.", retry_after),
-            Some((content_type, template)) => self.reply(status, content_type, retry_after, template.render(&facts)),
+            Some((content_type, template)) => {
+                self.reply(status, content_type, retry_after, template.render(&self.facts(stated, target)))
+            }
             None => {
-                let body = problem::refusal(status, self.lead.unwrap_or_default().count, &facts);
+                let body = problem::refusal(status, &self.lead.unwrap_or_default(), stated, self.request_id);
                 self.reply(status, problem::MEDIA_TYPE, retry_after, body)
             }
         }
@@ -154,10 +156,9 @@ impl Notice<'_> {
         if self.is_grpc {
             return self.grpc(problem.status, &problem.detail, retry_after);
         }
-        let mut reply =
-            self.reply(problem.status, problem::MEDIA_TYPE, retry_after, problem.render(self.request_id.as_str()));
+        let mut reply = self.reply(problem.status, problem::MEDIA_TYPE, retry_after, problem.render(self.request_id));
         if *problem == Problem::BAD_TOKEN {
-            reply.headers.put("WWW-Authenticate: Bearer error=\"invalid_token\"\r\nAccess-Control-Expose-Headers: WWW-Authenticate\r\n");
+            reply.head.put("WWW-Authenticate: Bearer error=\"invalid_token\"\r\nAccess-Control-Expose-Headers: WWW-Authenticate\r\n");
         }
         reply
     }
@@ -165,13 +166,13 @@ impl Notice<'_> {
     /// 308 keeps the method and the body.
     pub fn redirect(&self, host: &[u8], port: u16, target: &str) -> Reply {
         let mut reply = self.reply(308, "text/plain", None, Vec::new());
-        reply.headers.put("Location: https://").put(host);
+        reply.head.put("Location: https://").put(host);
         if port != 443 {
-            reply.headers.put(":").put_number(port.into());
+            reply.head.put(":").put_number(port.into());
         }
         let target = if target.starts_with('/') { target } else { "/" };
         reply
-            .headers
+            .head
             .put(percent_encoding::utf8_percent_encode(target, percent_encoding::CONTROLS).to_string())
             .put("\r\n");
         reply
@@ -188,33 +189,35 @@ impl Notice<'_> {
             _ => "13",        // INTERNAL
         };
         let mut reply = self.reply(200, "application/grpc", retry_after, Vec::new());
-        reply.headers.put_line("grpc-status", code).put_line("grpc-message", message);
+        reply.head.put_line("grpc-status", code).put_line("grpc-message", message);
         if let Some(seconds) = retry_after {
-            reply.headers.put("grpc-retry-pushback-ms: ").put_number(seconds.saturating_mul(1000)).put("\r\n");
+            reply.head.put("grpc-retry-pushback-ms: ").put_number(seconds.saturating_mul(1000)).put("\r\n");
         }
         reply
     }
 
     pub fn reply(&self, status: u16, content_type: &str, retry_after: Option<u64>, body: Vec<u8>) -> Reply {
-        let mut headers = Vec::with_capacity(640);
-        headers.put("Content-Type: ").put(content_type).put("\r\nCache-Control: no-store\r\n");
+        // The protocol adds its own lines and the body to this.
+        let mut head = Vec::with_capacity(640 + body.len());
+        head.put_status(status, reason(status));
+        head.put("Content-Type: ").put(content_type).put("\r\nCache-Control: no-store\r\n");
         if let Some(seconds) = retry_after {
-            headers.put("Retry-After: ").put_number(seconds).put("\r\n");
+            head.put("Retry-After: ").put_number(seconds).put("\r\n");
         }
         if let Some(lead) = &self.lead {
-            self.put_trios(&mut headers, lead, self.style.dialects);
-            self.put_ietf(&mut headers);
+            self.put_trios(&mut head, lead, self.style.dialects);
+            self.put_ietf(&mut head);
         }
-        self.put_request_id(&mut headers);
+        self.put_request_id(&mut head);
         match self.origin {
-            Some(origin) => headers
+            Some(origin) => head
                 .put_line("Access-Control-Allow-Origin", origin)
                 .put("Access-Control-Allow-Credentials: true\r\nVary: Origin\r\n"),
-            None if self.style.cors_origins.is_empty() => headers.put("Access-Control-Allow-Origin: *\r\n"),
-            None => headers.put("Vary: Origin\r\n"),
+            None if self.style.cors_origins.is_empty() => head.put("Access-Control-Allow-Origin: *\r\n"),
+            None => head.put("Vary: Origin\r\n"),
         };
-        headers.put("Access-Control-Expose-Headers: ").put(&self.style.exposed).put("\r\n");
-        Reply { status, headers, body }
+        head.put("Access-Control-Expose-Headers: ").put(&self.style.exposed).put("\r\n");
+        Reply { status, head, body }
     }
 
     pub(super) fn put_request_id(&self, out: &mut Vec<u8>) {

@@ -1,7 +1,7 @@
 //! The default bodies, in `application/problem+json` (RFC 9457).
 
-use super::put_json_text;
 use super::template::Facts;
+use super::{RequestId, Shown, put_json_text, reason};
 use crate::mcp::Opaque;
 use crate::message::Put;
 use std::borrow::Cow;
@@ -57,7 +57,7 @@ impl Problem {
         Self { status: 429, code: "costExceedsLimit", detail: detail.into() }
     }
 
-    pub(super) fn render(&self, request_id: &str) -> Vec<u8> {
+    pub(super) fn render(&self, request_id: &RequestId) -> Vec<u8> {
         let mut out = open(self.status, self.code);
         put_json_text(&mut out, &self.detail);
         out.put("\"");
@@ -76,43 +76,33 @@ impl From<Opaque> for Problem {
     }
 }
 
-/// `count` is the rate's, which for a smooth limit is not its burst.
-pub(super) fn refusal(status: u16, count: u64, facts: &Facts) -> Vec<u8> {
+pub(super) fn refusal(status: u16, limit: &Shown, retry_after: u64, request_id: &RequestId) -> Vec<u8> {
     let mut out = open(status, "rateLimited");
-    out.put("The limit is ").put_number(count);
-    match facts.window {
+    out.put("The limit is ").put_number(limit.count);
+    match limit.window {
         0 => out.put(" at once"),
         1 => out.put(" a second"),
         window => out.put(" in ").put_number(window).put(" seconds"),
     };
-    if facts.retry_after > 0 {
-        out.put(". Try again in ").put_number(facts.retry_after).put(if facts.retry_after == 1 {
-            " second"
-        } else {
-            " seconds"
-        });
+    if retry_after > 0 {
+        out.put(". Try again in ").put_number(retry_after).put(if retry_after == 1 { " second" } else { " seconds" });
     }
-    out.put(".\",\"violated-policies\":[\"").put(facts.policy).put("\"]");
-    close(out, facts.request_id)
+    out.put(".\",\"violated-policies\":[\"").put(limit.name).put("\"]");
+    close(out, request_id)
 }
 
 /// Up to the start of the detail's text.
 #[inline]
 fn open(status: u16, code: &str) -> Vec<u8> {
-    let title =
-        http::StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or_default();
     let mut out = Vec::with_capacity(256);
-    out.put("{\"title\":\"").put(title).put("\",\"status\":").put_number(status.into());
+    out.put("{\"title\":\"").put(reason(status)).put("\",\"status\":").put_number(status.into());
     out.put(",\"code\":\"").put(code).put("\",\"detail\":\"");
     out
 }
 
 #[inline]
-fn close(mut out: Vec<u8>, request_id: &str) -> Vec<u8> {
-    if !request_id.is_empty() {
-        put_json_text(out.put(",\"request_id\":\""), request_id);
-        out.put("\"");
-    }
-    out.put("}\n");
+fn close(mut out: Vec<u8>, request_id: &RequestId) -> Vec<u8> {
+    request_id.put_json(out.put(",\"request_id\":\""));
+    out.put("\"}\n");
     out
 }

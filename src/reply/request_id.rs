@@ -1,9 +1,10 @@
 //! Request ids.
 
+use super::put_json_text;
+use crate::message::Put;
 use bstr::ByteSlice;
 use rand::Rng;
 use rand::rngs::SmallRng;
-use smallvec::SmallVec;
 use std::cell::RefCell;
 
 const ALPHABET: &[u8; 62] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
@@ -14,34 +15,57 @@ thread_local! {
     static RANDOM: RefCell<SmallRng> = RefCell::new(rand::make_rng());
 }
 
-/// Visible ASCII; empty where the request needs none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct RequestId(SmallVec<[u8; 24]>);
+pub enum RequestId {
+    /// The request needs none.
+    #[default]
+    None,
+    Own([u8; 20]),
+    /// Visible ASCII.
+    Kept(Box<[u8]>),
+}
 
 impl RequestId {
-    /// `req_` and 16 letters and digits.
+    pub const PREFIX: &[u8] = b"req_";
+
+    /// The prefix, and 16 letters and digits.
     pub fn fresh() -> Self {
-        let mut id = *b"req_0000000000000000____";
+        let mut id = [0; 20];
+        let (prefix, rest) = id.split_at_mut(Self::PREFIX.len());
+        prefix.copy_from_slice(Self::PREFIX);
         let draws = RANDOM.with_borrow_mut(|random| [random.next_u64(), random.next_u64()]);
-        for (half, mut fraction) in id[4..20].chunks_exact_mut(8).zip(draws) {
+        for (half, mut fraction) in rest.chunks_exact_mut(8).zip(draws) {
             for place in half {
                 let scaled = u128::from(fraction) * ALPHABET.len() as u128;
                 (*place, fraction) = (ALPHABET[(scaled >> 64) as usize], scaled as u64);
             }
         }
-        Self(SmallVec::from_buf_and_len(id, 20))
+        Self::Own(id)
     }
 
     /// An id that a trusted proxy or the upstream chose.
     pub fn kept(id: &[u8]) -> Option<Self> {
-        ((1..=LONGEST_KEPT).contains(&id.len()) && id.iter().all(u8::is_ascii_graphic)).then(|| Self(id.into()))
+        ((1..=LONGEST_KEPT).contains(&id.len()) && id.iter().all(u8::is_ascii_graphic)).then(|| Self::Kept(id.into()))
     }
 
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        match self {
+            Self::None => &[],
+            Self::Own(id) => id,
+            Self::Kept(id) => id,
+        }
     }
 
     pub fn as_str(&self) -> &str {
-        self.0.to_str().unwrap_or_default()
+        self.as_bytes().to_str().unwrap_or_default()
+    }
+
+    /// Appends it as it stands between the quotes of a JSON string.
+    #[inline]
+    pub fn put_json(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Own(id) => _ = out.put(id),
+            _ => put_json_text(out, self.as_str()),
+        }
     }
 }

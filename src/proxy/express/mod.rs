@@ -8,6 +8,7 @@ pub mod pool;
 use super::h1::Next;
 use super::h1::framing::Framing;
 use super::h1::write::Answer;
+use super::judge::Admitted;
 use super::upstream::{Attempts, Balancer, ServerAddress};
 use super::watch::{Interrupt, Watch};
 use super::wire::{Socket, Wire};
@@ -23,14 +24,6 @@ use tokio::net::TcpStream;
 /// Pingora's bounds on an answer's head.
 const MOST_LINES: usize = 256;
 const LARGEST_HEAD: usize = 1 << 20;
-
-/// An admitted request, as the bytes that the upstream is to get.
-pub struct Plain {
-    pub ticket: Box<Ticket>,
-    pub message: Vec<u8>,
-    pub is_head: bool,
-    pub is_idempotent: bool,
-}
 
 /// The caller's side of an answer, in the caller's protocol. An error says that it has gone.
 pub trait Outlet: Send {
@@ -69,7 +62,7 @@ struct Rest {
 }
 
 #[inline]
-pub async fn forward(caller: &mut impl Outlet, mut request: Plain, upstream: &Balancer) -> Next {
+pub async fn forward(caller: &mut impl Outlet, mut request: Admitted, upstream: &Balancer) -> Next {
     let proxy = caller.watch().0.proxy;
     let (clock, timeouts) = (&proxy.clock, &upstream.config.timeouts);
     let (mut attempts, mut now) = (Attempts::new(request.is_idempotent), request.ticket.now());
@@ -124,7 +117,7 @@ async fn connect(watch: &mut Watch, address: &ServerAddress, timeout: Nanos) -> 
 async fn ask(
     caller: &mut impl Outlet,
     server: &mut Wire,
-    request: &mut Plain,
+    request: &mut Admitted,
     attempts: &mut Attempts,
     deadline: Nanos,
 ) -> Result<Rest, Stop> {

@@ -4,9 +4,11 @@
 //! caller has sent beyond it stays here, so no bytes can be read as a second request there.
 
 use super::framing::Framing;
-use super::parse::BAD_CHUNK;
-use super::{Admitted, Connection, Next};
+use super::parse::{BAD_CHUNK, Manner};
+use super::{Connection, Next};
 use crate::clock::Clock;
+use crate::proxy::body::Whole;
+use crate::proxy::judge::Admitted;
 use crate::proxy::upstream::Balancer;
 use crate::proxy::via_pingora::{self, Exchange};
 use crate::proxy::wire::adapter::Adapter;
@@ -37,8 +39,15 @@ struct Loan {
 #[derive(Clone)]
 struct Lent(Arc<Mutex<Loan>>);
 
-pub async fn forward(caller: &mut Connection, admitted: Admitted, upstream: &Arc<Balancer>) -> Next {
-    let Admitted { ticket, message, body, manner, is_idempotent } = admitted;
+/// `body` is one that was read whole, and is not in the message.
+pub async fn forward(
+    caller: &mut Connection,
+    admitted: Admitted,
+    body: Option<Whole>,
+    manner: Manner,
+    upstream: &Arc<Balancer>,
+) -> Next {
+    let Admitted { ticket, message, is_idempotent, .. } = admitted;
     let (proxy, is_sending) = (caller.watch.proxy, body.is_some() || !caller.unread.is_done());
     let exchange = Exchange::new(proxy, ticket, upstream, Some(manner), is_idempotent, is_sending);
     let mut wire = std::mem::replace(&mut caller.wire, Wire::new(Socket::Away));
@@ -76,7 +85,7 @@ pub async fn forward(caller: &mut Connection, admitted: Admitted, upstream: &Arc
         (state.finish(), is_whole)
     };
     match (caller.send(&out).await, reply) {
-        (Ok(()), Some(reply)) => caller.reply(&reply, manner, proxy.clock.now()).await,
+        (Ok(()), Some(reply)) => caller.reply(reply, manner, proxy.clock.now()).await,
         (Ok(()), None) if is_reusable && caller.unread.is_done() => Next::Reuse,
         (Ok(()), None) if is_whole => Next::Close,
         _ => {

@@ -7,14 +7,13 @@ pub mod parse;
 pub(super) mod write;
 
 use super::body::{BODY_FOLLOWS_WITHIN, SMALL_BODY, Whole};
-use super::express::{self, Plain};
+use super::express;
 use super::h2::PREFACE_LINE;
-use super::judge::{Inlet, judge, plan};
+use super::judge::{Admitted, Inlet, judge, plan};
 use super::watch::{Interrupt, Watch, is_draining};
 use super::wire::{LINGER, Socket, Wire};
 use crate::address::Address;
 use crate::clock::{Clock, MILLISECOND, Nanos, SECOND};
-use crate::gate::Ticket;
 use crate::message::Put;
 use crate::reply::{Problem, Reply};
 use framing::Framing;
@@ -50,23 +49,12 @@ pub(super) enum Next {
     Abort,
 }
 
-/// A request that has passed the gate.
-pub(super) struct Admitted {
-    pub ticket: Box<Ticket>,
-    /// The head for the upstream and, if it is small, the body.
-    pub message: Vec<u8>,
-    /// A body that was read whole and is not in `message`.
-    pub body: Option<Whole>,
-    pub manner: Manner,
-    pub is_idempotent: bool,
-}
-
 impl Connection {
     /// Waits for a head. `opened` is when a new connection was accepted: its first head has no idle
     /// time before it. An error of `None` closes in silence.
     #[inline]
     pub async fn read_head(&mut self, opened: Option<Nanos>) -> Result<(), Option<Problem>> {
-        let (clock, bounds) = (&self.watch.proxy.clock, self.watch.proxy.live().gate.policy.bounds);
+        let (clock, bounds) = (&self.watch.proxy.clock, self.watch.proxy.bounds());
         self.pause = bounds.pause;
         let (mut began, mut searched) = (opened, 0);
         if self.wire.input.is_empty() {
@@ -135,7 +123,7 @@ impl Connection {
     async fn exchange(&mut self) -> Next {
         let proxy = self.watch.proxy;
         let mut live = proxy.live();
-        let (mut admitted, is_plain) = {
+        let (mut admitted, mut body, manner, is_plain) = {
             // The head keeps the buffer, so that the body can be read while the head is borrowed.
             let bytes = std::mem::take(&mut self.wire.input);
             let mut lines = Vec::with_capacity(MOST_LINES.min(bytes.len() / SHORTEST_LINE));
@@ -160,34 +148,32 @@ impl Connection {
                 Err(Some(reply)) => {
                     let (now, manner) = (ticket.now(), head.manner);
                     drop(ticket);
-                    return self.reply(&reply, manner, now).await;
+                    return self.reply(reply, manner, now).await;
                 }
                 Err(None) => return Next::Abort,
             };
             let framing = body.as_ref().map_or(head.framing, Whole::framing);
             let upstream = live.upstream_of(&ticket);
             let message = write::request(&head.request, head.length, framing, head.is_websocket, &ticket, upstream);
-            let is_idempotent = head.request.is_idempotent();
-            (Admitted { ticket, message, body, manner: head.manner, is_idempotent }, head.is_plain)
+            let (is_head, is_idempotent) = (head.manner.is_head, head.request.is_idempotent());
+            (Admitted { ticket, message, is_head, is_idempotent }, body, head.manner, head.is_plain)
         };
-        if (admitted.body.is_some() || !self.unread.is_done()) && self.attach_body(&mut admitted).await.is_err() {
+        if let Some(small) = body.take_if(|body| body.as_ref().len() as u64 <= SMALL_BODY) {
+            admitted.message.put(small);
+        }
+        if !self.unread.is_done() && self.attach_body(&mut admitted.message).await.is_err() {
             return Next::Abort;
         }
         let upstream = live.upstream_of(&admitted.ticket);
-        if is_plain && admitted.body.is_none() && self.unread.is_done() && live.may_express(upstream) {
-            let Admitted { ticket, message, manner, is_idempotent, .. } = admitted;
-            let request = Plain { ticket, message, is_head: manner.is_head, is_idempotent };
-            express::forward(&mut outlet::Answering::new(self, manner), request, upstream).await
+        if is_plain && body.is_none() && self.unread.is_done() && live.may_express(upstream) {
+            express::forward(&mut outlet::Answering::new(self, manner), admitted, upstream).await
         } else {
-            Box::pin(handover::forward(self, admitted, upstream)).await
+            Box::pin(handover::forward(self, admitted, body, manner, upstream)).await
         }
     }
 
     /// Puts a small body behind its head, if it is there or is about to be.
-    async fn attach_body(&mut self, admitted: &mut Admitted) -> Result<(), ()> {
-        if let Some(body) = admitted.body.take_if(|body| body.as_ref().len() as u64 <= SMALL_BODY) {
-            admitted.message.put(body);
-        }
+    async fn attach_body(&mut self, message: &mut Vec<u8>) -> Result<(), ()> {
         self.send_continue().await?;
         let Framing::Length(length @ 1..=SMALL_BODY) = self.unread else { return Ok(()) };
         let length = length as usize;
@@ -201,7 +187,7 @@ impl Connection {
         };
         match self.watch.within(BODY_FOLLOWS_WITHIN, has_arrived).await {
             Ok(true) => {
-                admitted.message.put(&self.wire.input.data()[..length]);
+                message.put(&self.wire.input.data()[..length]);
                 self.wire.input.consume(length);
                 self.unread = Framing::DONE;
                 Ok(())
@@ -229,7 +215,7 @@ impl Connection {
 
     /// Writes a reply of tidegate's own. The connection stays open unless a large body is on its way.
     #[inline]
-    pub async fn reply(&mut self, reply: &Reply, manner: Manner, now: Nanos) -> Next {
+    pub async fn reply(&mut self, reply: Reply, manner: Manner, now: Nanos) -> Next {
         if matches!(self.unread, Framing::Chunked(..)) && !self.owes_continue {
             Box::pin(self.skip_body(10 * BODY_FOLLOWS_WITHIN)).await;
         }
@@ -250,7 +236,7 @@ impl Connection {
         // Nothing says where this request ends.
         self.unread = Framing::UntilClose;
         let reply = proxy.live().gate.clone().malformed(&problem, self.peer, &proxy.clock);
-        self.reply(&reply, manner, proxy.clock.now()).await
+        self.reply(reply, manner, proxy.clock.now()).await
     }
 
     /// Reads past the rest of a small body, within `span` in all.

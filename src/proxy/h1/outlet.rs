@@ -73,6 +73,6 @@ impl Outlet for Answering<'_> {
 
     async fn reply(&mut self, reply: Reply) -> Next {
         let now = self.caller.watch.proxy.clock.now();
-        self.caller.reply(&reply, self.manner, now).await
+        self.caller.reply(reply, self.manner, now).await
     }
 }

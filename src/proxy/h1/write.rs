@@ -45,7 +45,7 @@ impl Answer<'_> {
         if manner.is_http10 && status < 200 {
             return false;
         }
-        out.put("HTTP/1.1 ").put_number(status.into()).put(" ").put(reason).put("\r\n");
+        out.put_status(status, reason);
         if manner.is_http10 {
             ticket.settle(status, headers, clock, &mut Unchunked(out));
         } else {
@@ -67,11 +67,9 @@ impl Answer<'_> {
 
 /// A whole reply of tidegate's own.
 #[inline]
-pub fn reply(reply: &Reply, manner: Manner, stays: bool, now: Nanos, clock: &SystemClock) -> Vec<u8> {
-    let reason = http::StatusCode::from_u16(reply.status).ok().and_then(|status| status.canonical_reason());
-    let mut out = Vec::with_capacity(160 + reply.headers.len() + reply.body.len());
-    out.put("HTTP/1.1 ").put_number(reply.status.into()).put(" ").put(reason.unwrap_or_default()).put("\r\n");
-    out.put(&reply.headers).put("Content-Length: ").put_number(reply.body.len() as u64).put("\r\n");
+pub fn reply(reply: Reply, manner: Manner, stays: bool, now: Nanos, clock: &SystemClock) -> Vec<u8> {
+    let mut out = reply.head;
+    out.put("Content-Length: ").put_number(reply.body.len() as u64).put("\r\n");
     end_head(&mut out, stays, now, clock);
     if !manner.is_head {
         out.put(&reply.body);

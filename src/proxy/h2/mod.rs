@@ -40,7 +40,7 @@ pub async fn serve(
     shutdown: ShutdownWatch,
 ) {
     let proxy = watch.proxy;
-    let bounds = proxy.live().gate.policy.bounds;
+    let bounds = proxy.bounds();
     let mut options = HttpServerOptions::default();
     options.h2_idle_timeout = Some(Duration::from_nanos(bounds.idle));
     let tls = matches!(wire.socket, Socket::Tls(_));
@@ -98,7 +98,7 @@ impl HttpServerApp for Streams {
 
     fn h2_options(&self) -> Option<H2Options> {
         let mut options = default_h2_options();
-        options.max_header_list_size(self.proxy.live().gate.policy.bounds.head as u32);
+        options.max_header_list_size(self.proxy.bounds().head as u32);
         options.initial_window_size(WINDOW).initial_connection_window_size(WINDOW);
         Some(options)
     }

@@ -1,6 +1,6 @@
 //! Answers and replies on their way to an HTTP/2 caller.
 
-use super::maps::{MapEdits, response_parts};
+use super::maps::{append, response_parts};
 use super::stream::{Stream, poll_reset};
 use crate::gate::Ticket;
 use crate::message::Put;
@@ -9,7 +9,7 @@ use crate::proxy::h1::Next;
 use crate::proxy::h1::write::Answer;
 use crate::proxy::watch::Watch;
 use crate::reply::Reply;
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use pingora::http::ResponseHeader;
 use pingora::protocols::http::v2::server::HttpSession;
 use std::pin::pin;
@@ -26,11 +26,10 @@ pub struct Answering<'a> {
 
 impl<'a> Answering<'a> {
     pub(super) fn new(caller: Stream<'a>) -> Self {
-        // The watch keeps the time, and also hears of a block.
-        caller.session.set_write_timeout(None);
         Self { caller, head: None, body: Vec::new() }
     }
 
+    /// The watch keeps the time, and also hears of a block.
     async fn send(&mut self, is_end: bool) -> Result<(), ()> {
         let Stream { session, watch, pause, .. } = &mut self.caller;
         let mut body = Bytes::from(std::mem::take(&mut self.body));
@@ -57,7 +56,7 @@ impl Outlet for Answering<'_> {
         if answer.status >= 200 {
             let mut lines = Vec::with_capacity(at_hand.min(2048) + 256);
             ticket.settle(answer.status, answer.headers, &self.caller.watch.proxy.clock, &mut lines);
-            self.head = Some(head(answer.status, lines));
+            self.head = Some(head(answer.status, lines.into()));
         }
     }
 
@@ -79,23 +78,30 @@ impl Outlet for Answering<'_> {
     }
 
     async fn reply(&mut self, reply: Reply) -> Next {
-        self.caller.session.set_write_timeout(Some(std::time::Duration::from_nanos(self.caller.pause)));
-        send_reply(self.caller.session, reply).await;
-        Next::Reuse
+        let (head, body) = parts_of(reply, self.caller.session);
+        (self.head, self.body) = (Some(head), body);
+        self.finish(true).await
     }
 }
 
-pub async fn send_reply(session: &mut HttpSession, mut reply: Reply) {
-    let has_body = !reply.body.is_empty() && session.req_header().method != http::Method::HEAD;
-    reply.headers.put("content-length: ").put_number(reply.body.len() as u64).put("\r\n");
+pub async fn send_reply(session: &mut HttpSession, reply: Reply) {
+    let (head, body) = parts_of(reply, session);
     // A failure means that the caller has gone.
-    if session.write_response_header(head(reply.status, reply.headers), !has_body).is_ok() && has_body {
-        let _ = session.write_body(reply.body.into(), true).await;
+    if session.write_response_header(head, body.is_empty()).is_ok() && !body.is_empty() {
+        let _ = session.write_body(body.into(), true).await;
     }
 }
 
-fn head(status: u16, lines: Vec<u8>) -> Box<ResponseHeader> {
+fn parts_of(Reply { status, head: mut lines, body }: Reply, session: &HttpSession) -> (Box<ResponseHeader>, Vec<u8>) {
+    lines.put("Content-Length: ").put_number(body.len() as u64).put("\r\n");
+    let after_status = memchr::memchr(b'\n', &lines).map_or(0, |end| end + 1);
+    let mut lines = Bytes::from(lines);
+    lines.advance(after_status);
+    (head(status, lines), if session.req_header().method == http::Method::HEAD { Vec::new() } else { body })
+}
+
+fn head(status: u16, lines: Bytes) -> Box<ResponseHeader> {
     let mut head = response_parts(status);
-    MapEdits { added: lines, ..MapEdits::default() }.apply(&mut head.headers);
+    append(&mut head.headers, lines);
     Box::new(head.into())
 }

@@ -8,10 +8,10 @@ use crate::gate::Ticket;
 use crate::message::{Field, Headers, Put, Request, number};
 use crate::proxy::Balancer;
 use crate::proxy::body::{BODY_FOLLOWS_WITHIN, SMALL_BODY, Whole};
-use crate::proxy::express::{self, Plain};
+use crate::proxy::express;
 use crate::proxy::h1::framing::Framing;
 use crate::proxy::h1::{parse, write};
-use crate::proxy::judge::{Inlet, judge, plan};
+use crate::proxy::judge::{Admitted, Inlet, judge, plan};
 use crate::proxy::via_pingora::{self, Exchange};
 use crate::proxy::watch::{Interrupt, Watch};
 use crate::reply::{Problem, Reply};
@@ -36,7 +36,9 @@ pub struct Stream<'a> {
 pub(super) async fn serve(connection: &Streams, mut session: ServerSession) {
     let mut watch = Watch::new(connection.proxy);
     let ServerSession::H2(stream) = &mut session else { return };
-    match take(connection, stream, &mut watch).await {
+    let taken = take(connection, stream, &mut watch).await;
+    stream.set_write_timeout(Some(Duration::from_nanos(connection.proxy.bounds().pause)));
+    match taken {
         Ok(Some(exchange)) => _ = Box::pin(via_pingora::run(&exchange, session, &mut watch, |_| {})).await,
         Err(Some(reply)) => send_reply(stream, reply).await,
         Ok(None) | Err(None) => {}
@@ -52,7 +54,6 @@ async fn take(
 ) -> Result<Option<Exchange>, Option<Reply>> {
     let mut live = proxy.live();
     let (pause, has_body) = (live.gate.policy.bounds.pause, !session.is_body_done());
-    session.set_write_timeout(Some(Duration::from_nanos(pause)));
     // The head is taken out, so that the body can be read while the head is borrowed.
     let (mut stand_in, ()) = http::Request::new(()).into_parts();
     stand_in.method = session.req_header().method.clone();
@@ -89,8 +90,8 @@ async fn take(
             Some(body) => message.put(body),
             None => message.put(stream.session.get_retry_buffer().unwrap_or_default()),
         };
-        let plain = Plain { ticket, message, is_head: request.method == "HEAD", is_idempotent };
-        express::forward(&mut Answering::new(stream), plain, upstream).await;
+        let admitted = Admitted { ticket, message, is_head: request.method == "HEAD", is_idempotent };
+        express::forward(&mut Answering::new(stream), admitted, upstream).await;
         return Ok(None);
     }
     let edits = edits(&request, length, &ticket, upstream);
@@ -118,9 +119,9 @@ fn join_cookies(headers: &mut HeaderMap) {
 fn edits(request: &Request, length: Option<u64>, ticket: &Ticket, upstream: &Balancer) -> MapEdits {
     let mut edits = MapEdits::default();
     ticket.edit_request(request, &mut edits);
-    edits.added.put_line("host", upstream.host_for(request));
+    edits.added.put_line("Host", upstream.host_for(request));
     if let Some(length) = length {
-        edits.added.put("content-length: ").put_number(length).put("\r\n");
+        edits.added.put("Content-Length: ").put_number(length).put("\r\n");
     }
     // gRPC servers insist on it, and Pingora drops it toward HTTP/1.
     if request.headers.lists(Field::Te, "trailers") {

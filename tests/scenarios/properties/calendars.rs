@@ -27,7 +27,7 @@ fn a_window_ends_at_local_midnight_however_long_the_day() {
             offline(&one_limit(&format!("rate = '1/{unit}'\nalgorithm = 'calendar'\ntimezone = '{zone}'"))),
             clock_at(time),
         );
-        let wait = || ask(&gate, &clock, 1, "/", &[]).1.map(|reply| number(&reply.headers, "Retry-After").unwrap());
+        let wait = || ask(&gate, &clock, 1, "/", &[]).1.map(|reply| number(&reply.head, "Retry-After").unwrap());
         let seconds = (hours * 3600.0) as u64;
         assert_eq!([wait(), wait()], [None, Some(seconds)], "{unit} in {zone} at {time}");
         clock.advance(seconds * SECOND - 1);
@@ -49,7 +49,7 @@ fn a_jump_of_the_wall_clock_refills_nothing_and_retry_after_stays_true() {
             assert!(refusal().is_none());
             clock.advance(HOUR);
             clock.jump_to(clock.wall().strict_add_signed(jump));
-            let wait = number(&refusal().unwrap().headers, "Retry-After").unwrap();
+            let wait = number(&refusal().unwrap().head, "Retry-After").unwrap();
             assert!(wait >= 11 * 3600 - 2);
             clock.advance(wait * SECOND);
             assert!(refusal().is_none(), "{algorithm} {jump}");

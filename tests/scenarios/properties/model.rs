@@ -158,8 +158,8 @@ fn the_gate_agrees_with_the_model_and_retry_after_is_true_and_not_a_second_too_l
             }
             match reply {
                 Some(reply) => {
-                    let wait = number(&reply.headers, "Retry-After").unwrap();
-                    assert!(wait >= number(&reply.headers, "RateLimit-Reset").unwrap(), "{context}");
+                    let wait = number(&reply.head, "Retry-After").unwrap();
+                    assert!(wait >= number(&reply.head, "RateLimit-Reset").unwrap(), "{context}");
                     assert!(fit_at(&own, now + wait * SECOND) && !fit_at(&own, now + (wait - 1) * SECOND), "{context}");
                     refusals += 1;
                     if random.random_ratio(1, 5) {
@@ -230,7 +230,7 @@ fn a_reload_moves_the_end_of_a_window_and_keeps_what_a_smooth_caller_owes() {
         clock.advance(50 * SECOND);
         assert_eq!(second.core.counters.live(clock.now()), u64::from(wait.is_some()), "{before} to {after}");
         assert_eq!(
-            ask(&second, &clock, 1, "/", &[]).1.and_then(|reply| number(&reply.headers, "Retry-After")),
+            ask(&second, &clock, 1, "/", &[]).1.and_then(|reply| number(&reply.head, "Retry-After")),
             wait,
             "{before} to {after}"
         );
