@@ -19,7 +19,13 @@ const ROUNDS: usize = 5;
 /// Nanoseconds for each charge on each thread.
 fn time(order: &[IpAddr], threads: usize, charge: impl Fn(&IpAddr) -> bool + Sync) -> f64 {
     let run = |thread: usize| {
-        order.iter().cycle().skip(thread * CHARGES / 2).take(CHARGES).all(|caller| charge(black_box(caller)))
+        let ((before, after), mut all_passed) = (order.split_at(thread * CHARGES / 2), true);
+        for part in [after, before] {
+            for caller in part {
+                all_passed &= charge(black_box(caller));
+            }
+        }
+        all_passed
     };
     seconds(|| assert!(support::at_once(threads, run).iter().all(|&passed| passed))) * 1e9 / CHARGES as f64
 }

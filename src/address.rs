@@ -62,8 +62,9 @@ impl From<IpAddr> for Address {
 }
 
 impl From<Ipv4Addr> for Address {
+    /// `to_ipv6_mapped` would move it a byte at a time.
     fn from(ip: Ipv4Addr) -> Self {
-        Self(ip.to_ipv6_mapped())
+        Self((0xffff << 32 | u128::from(ip.to_bits())).into())
     }
 }
 

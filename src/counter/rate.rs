@@ -138,18 +138,19 @@ impl Rate {
         }
     }
 
-    /// Adds `cost` to a usage that is still wholly in force, if it fits. `None` leaves the case open.
+    /// What `cost` adds to a usage that is still wholly in force, if it fits. `None` leaves the case open.
+    ///
+    /// The bounds are worked out apart from the usage, which may still be on its way from memory.
     #[inline(always)]
-    pub(super) fn add(&self, usage: Usage, cost: u64, now: Nanos) -> Option<Usage> {
+    pub(super) fn step(&self, usage: Usage, cost: u64, now: Nanos) -> Option<u128> {
+        let room = self.burst.checked_sub(cost)?;
         match self.algorithm {
             Algorithm::Fixed => {
-                let has_room = usage.spent() != 0 && now < usage.time() + self.period && self.fits(usage, cost, now);
-                has_room.then(|| Usage(usage.0 + u128::from(cost)))
+                let earliest = u128::from((now + 1).saturating_sub(self.period)) << SPENT_BITS;
+                (usage.0 >= earliest && usage.spent().wrapping_sub(1) < room).then_some(cost.into())
             }
-            Algorithm::Smooth => {
-                let has_room = times(now, self.count) < usage.0 && self.fits(usage, cost, now);
-                has_room.then(|| Usage(usage.0 + times(cost, self.period)))
-            }
+            Algorithm::Smooth => (usage.0.wrapping_sub(times(now, self.count) + 1) < times(room, self.period))
+                .then_some(times(cost, self.period)),
             _ => None,
         }
     }

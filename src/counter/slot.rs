@@ -8,7 +8,6 @@ use super::key::Key;
 use super::rate::{USAGE_BITS, Usage};
 use memmap2::MmapMut;
 use portable_atomic::AtomicU128;
-use std::hint::select_unpredictable;
 use std::slice::from_raw_parts;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -49,8 +48,8 @@ impl Word {
     }
 
     #[inline]
-    pub fn with_usage(self, usage: Usage) -> Self {
-        Self(self.0 & !(REFUSED - 1) | usage.0)
+    pub fn plus(self, usage: u128) -> Self {
+        Self(self.0 + usage)
     }
 
     #[inline]
@@ -86,11 +85,11 @@ impl Bucket {
         self.extras.load(Acquire) as usize >> USED_SHIFT
     }
 
-    /// The slot that holds the key, if any here does. It has no branch, since none could be predicted.
+    /// The slot that holds the key, if any here does. The branches are meant: the processor runs on
+    /// from its guess while the bucket comes from memory, and a branchless choice would stop it.
     #[inline(always)]
-    pub fn likely_slot(&self, key: Key) -> Slot<'_> {
-        let is_at = |index: usize| self.tags[index].load(Acquire) == fingerprint(key).0;
-        Slot { bucket: self, index: select_unpredictable(is_at(0), 0, select_unpredictable(is_at(1), 1, 2)) }
+    pub fn likely_slot(&self, key: Key) -> Option<Slot<'_>> {
+        self.slots().find(|slot| self.tags[slot.index].load(Acquire) == fingerprint(key).0)
     }
 }
 

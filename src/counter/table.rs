@@ -76,12 +76,12 @@ impl Counters {
     #[inline(always)]
     pub fn charge(&self, key: Key, quota: &Quota, cost: u64, now: Nanos) -> Result<Usage, Usage> {
         // The usual case, in a straight line: a live counter under its own rate, with room.
-        let slot = self.buckets.all()[self.home(key)].likely_slot(key);
-        if let Some(word) = slot.word_of(key).filter(|word| word.class() == quota.class)
-            && let Some(usage) = quota.rate.add(word.usage(), cost, now)
-            && slot.swap(word, word.with_usage(usage))
+        if let Some(slot) = self.buckets.all()[self.home(key)].likely_slot(key)
+            && let Some(word) = slot.word_of(key).filter(|word| word.class() == quota.class)
+            && let Some(step) = quota.rate.step(word.usage(), cost, now)
+            && slot.swap(word, word.plus(step))
         {
-            return Ok(usage);
+            return Ok(word.plus(step).usage());
         }
         self.charge_any(key, quota, cost, now)
     }
@@ -250,7 +250,7 @@ impl Counters {
     #[inline(always)]
     fn find(&self, key: Key) -> Option<Slot<'_>> {
         let likely = self.buckets.all()[self.home(key)].likely_slot(key);
-        if likely.holds(key) { Some(likely) } else { self.search(key) }
+        likely.filter(|slot| slot.holds(key)).or_else(|| self.search(key))
     }
 
     #[inline(never)]
