@@ -37,7 +37,7 @@ impl Gate {
             } else if let Some(usage) = self.take_lease(store, charge, now) {
                 charge.via = Via::Lease;
                 charge.note(Decision::Taken, usage, now);
-            } else if self.is_remembered_refusal(store, charge, now) {
+            } else if self.is_remembered_refusal(charge, now) {
                 charge.via = Via::Waived;
             } else {
                 charge.via = Via::Store(self.entry(store, charge, subject, now, clock));
@@ -198,9 +198,8 @@ impl Gate {
             .then(|| store.take_lease(charge.key, &charge.quota, charge.cost, now))?
     }
 
-    /// Refuses from the mirror, unless a second has passed since the store was asked. While this node
-    /// has debts, the store knows less than the mirror and is not asked.
-    fn is_remembered_refusal(&self, store: &Store, charge: &mut Charge, now: Nanos) -> bool {
+    /// Refuses from the mirror, unless a second has passed since the store was asked.
+    fn is_remembered_refusal(&self, charge: &mut Charge, now: Nanos) -> bool {
         let (notes, asked) = (&self.core.notes, &self.core.asked);
         if charge.cost == 0 {
             return false;
@@ -213,8 +212,8 @@ impl Gate {
             return is_full;
         }
         self.test(charge, now);
-        let is_remembered = charge.decision == Decision::Refused
-            && (notes.charge(asked_key(charge), asked, 1, now).is_err() || store.has_debts());
+        let is_remembered =
+            charge.decision == Decision::Refused && notes.charge(asked_key(charge), asked, 1, now).is_err();
         if !is_remembered {
             charge.decision = Decision::Read;
         }

@@ -8,7 +8,7 @@ use crate::counter::{Algorithm, Key, Quota, Rate, Receipt, Usage};
 use crate::lock;
 use crate::observe::warn_rarely;
 use futures_util::StreamExt;
-use rapidhash::RapidHashMap;
+use rapidhash::{RapidHashMap, RapidHashSet};
 use std::sync::Arc;
 
 const MOST_DEBTS: usize = 1_000_000;
@@ -19,8 +19,8 @@ const IN_FLIGHT: usize = 8;
 #[derive(Default)]
 pub(super) struct Books {
     debts: RapidHashMap<Arc<str>, Debt>,
-    /// The units of the debts that are on their way.
-    paying: RapidHashMap<Arc<str>, u64>,
+    /// The counters whose debts are on their way.
+    paying: RapidHashSet<Arc<str>>,
     /// The places that this node holds under concurrent limits, and whether the store knows of each.
     places: RapidHashMap<u128, (Entry, bool)>,
 }
@@ -45,6 +45,17 @@ pub struct Unpaid {
     /// All that the node knew to be spent, and when that is back, on the wall clock.
     spent: u64,
     ends: Nanos,
+}
+
+/// Ends the payment of these counters' debts, even if a reload cuts it short.
+struct Paying<'a>(&'a Store, Vec<Arc<str>>);
+
+impl Drop for Paying<'_> {
+    fn drop(&mut self) {
+        let mut books = lock(&self.0.books);
+        self.1.iter().for_each(|name| _ = books.paying.remove(name));
+        self.0.paid.notify_waiters();
+    }
 }
 
 impl Debt {
@@ -82,9 +93,16 @@ impl Books {
         self.debts.remove(&entry.name);
     }
 
-    fn start_paying(&mut self) -> RapidHashMap<Arc<str>, Debt> {
-        self.paying = self.debts.iter().map(|(name, debt)| (name.clone(), debt.units)).collect();
-        std::mem::take(&mut self.debts)
+    fn owes(&self, name: &str) -> bool {
+        self.debts.contains_key(name) || self.paying.contains(name)
+    }
+
+    /// A counter has one payment on its way at most. [`Store::pay`] must follow.
+    fn start_paying<'a>(&mut self, names: impl Iterator<Item = &'a Arc<str>>) -> Vec<Debt> {
+        let free = names.filter(|name| !self.paying.contains(*name));
+        let debts: Vec<_> = free.filter_map(|name| self.debts.remove(name)).collect();
+        self.paying.extend(debts.iter().map(|debt| debt.entry.name.clone()));
+        debts
     }
 }
 
@@ -107,19 +125,6 @@ impl Store {
         books.debts.insert(entry.name.clone(), Debt { entry: entry.clone(), units, receipt, usage });
     }
 
-    pub fn has_debts(&self) -> bool {
-        let books = lock(&self.books);
-        !books.debts.is_empty() || !books.paying.is_empty()
-    }
-
-    /// Gives the store a count to start from, should it have none.
-    pub fn seed(&self, entry: &mut Entry, now: Nanos) {
-        let books = lock(&self.books);
-        let owed = books.debts.get(&entry.name).map_or(0, |debt| debt.units);
-        let owed = owed.saturating_add(books.paying.get(&entry.name).copied().unwrap_or(0));
-        entry.seed_with(self.mirror.peek(entry.key, &entry.quota, now), owed, now);
-    }
-
     /// Takes back units that were owed.
     pub fn forgive(self: &Arc<Self>, entry: &Entry, units: u64, receipt: Receipt) {
         if entry.is_concurrent() {
@@ -133,15 +138,43 @@ impl Store {
         }
     }
 
+    /// A few at a time, so that a request waits for no more than those.
     pub(super) async fn pay_debts(&self) {
-        let (debts, now) = (lock(&self.books).start_paying(), self.clock.now());
-        let mut owed: Vec<_> = debts.into_values().filter_map(|debt| debt.still_owed(now)).collect();
+        let names: Vec<_> = lock(&self.books).debts.keys().cloned().collect();
+        for names in names.chunks(BATCH * IN_FLIGHT) {
+            let debts = lock(&self.books).start_paying(names.iter());
+            self.pay(debts).await;
+        }
+        lock(&self.books).debts.shrink_to_fit();
+    }
+
+    pub(super) fn owes_on(&self, entries: &[&mut Entry]) -> bool {
+        let books = lock(&self.books);
+        entries.iter().any(|entry| books.owes(&entry.name))
+    }
+
+    /// Pays the debts of a request's counters, or the store would judge it without them.
+    pub(super) async fn pay_before(self: &Arc<Self>, entries: &[&mut Entry]) -> Result<(), Failure> {
+        let names = || entries.iter().map(|entry| &entry.name);
+        let is_on_its_way = || names().any(|name| lock(&self.books).paying.contains(name));
+        let (store, debts) = (self.clone(), lock(&self.books).start_paying(names()));
+        // The payment goes on if the caller hangs up.
+        self.spawn(async move { store.pay(debts).await });
+        while let (paid, true) = (self.paid.notified(), is_on_its_way()) {
+            paid.await;
+        }
+        if self.owes_on(entries) { Err(Failure::NotSent) } else { Ok(()) }
+    }
+
+    async fn pay(&self, debts: Vec<Debt>) {
+        let (_paying, now) =
+            (Paying(self, debts.iter().map(|debt| debt.entry.name.clone()).collect()), self.clock.now());
+        let mut owed: Vec<_> = debts.into_iter().filter_map(|debt| debt.still_owed(now)).collect();
         owed.iter_mut().for_each(|debt| debt.entry.seed_with(debt.usage, debt.units, now));
         let operations: Vec<_> = owed.iter().map(|debt| (&debt.entry, Operation::Overdraw(debt.units))).collect();
         let unsent = self.run_all(&operations).await;
         let mut books = lock(&self.books);
         unsent.into_iter().for_each(|place| books.put_back(owed[place].clone()));
-        books.paying = RapidHashMap::default();
     }
 
     /// Takes out the debts, for the store that follows this one after a reload or a restart.

@@ -28,6 +28,8 @@ const MOST_GATHERED: usize = 128;
 /// A distant or slow store is not worth waiting a whole round trip for.
 const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
+const TOO_SLOW: &str = "it did not answer in time";
+
 /// Each operation's answer, end to end.
 type Answers = Result<Bytes, Failure>;
 
@@ -102,6 +104,14 @@ impl Store {
         answers.await.unwrap_or(Err(Failure::Unanswered))
     }
 
+    /// Both within one timeout.
+    pub(super) async fn pay_and_ask(self: &Arc<Self>, entries: &[&mut Entry]) -> Answers {
+        let deadline = self.deadline();
+        let paid = timeout_at(deadline, self.pay_before(entries)).await;
+        paid.unwrap_or_else(|_| Err(self.failed(Failure::NotSent, &TOO_SLOW)))?;
+        timeout_at(deadline, self.ask(entries)).await.unwrap_or(Err(Failure::Unanswered))
+    }
+
     fn deadline(&self) -> Instant {
         Instant::now() + Duration::from_nanos(self.config.timeout)
     }
@@ -169,7 +179,7 @@ impl Store {
                 Err(Failure::Unanswered)
             }
             Ok(Err(error)) => Err(self.failed(failure_of(&error), &error)),
-            Err(_) => Err(self.failed(Failure::Unanswered, &"it did not answer in time")),
+            Err(_) => Err(self.failed(Failure::Unanswered, &TOO_SLOW)),
         }
     }
 

@@ -38,6 +38,8 @@ pub struct Store {
     rejoined: AtomicU64,
     leases: lease::Leases,
     books: Mutex<books::Books>,
+    /// Tells that a payment of debts has ended.
+    paid: tokio::sync::Notify,
     mirror: Arc<Counters>,
     clock: SystemClock,
     metrics: Arc<Metrics>,
@@ -63,6 +65,7 @@ impl Store {
             rejoined: 0.into(),
             leases: lease::Leases::default(),
             books: Mutex::default(),
+            paid: tokio::sync::Notify::new(),
             mirror,
             clock,
             metrics,
@@ -86,6 +89,11 @@ impl Store {
         Entry::new(name.finish(&self.config.prefix), key, quota, cost)
     }
 
+    /// Gives the store a count to start from, should it have none.
+    pub fn seed(&self, entry: &mut Entry, now: Nanos) {
+        entry.seed_with(self.mirror.peek(entry.key, &entry.quota, now), 0, now);
+    }
+
     /// Fills in each entry's answer, within the timeout. The entries of one Cluster slot are charged
     /// all or nothing; between slots, the caller must refund.
     pub async fn charge(self: &Arc<Self>, entries: &mut [&mut Entry]) {
@@ -98,7 +106,8 @@ impl Store {
     }
 
     async fn charge_together(self: &Arc<Self>, entries: &mut [&mut Entry]) {
-        let answers = self.ask(entries).await;
+        let answers =
+            if self.owes_on(entries) { Box::pin(self.pay_and_ask(entries)).await } else { self.ask(entries).await };
         for (place, entry) in entries.iter_mut().enumerate() {
             let packed = answers.as_ref().map_err(|&failure| failure);
             entry.answer = packed.and_then(|packed| entry.unpack(&packed[place * ANSWER_BYTES..]));

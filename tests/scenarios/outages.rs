@@ -34,7 +34,7 @@ fn when_the_store_dies_each_node_goes_on_from_what_it_knew_and_catches_up_afterw
 }
 
 #[test]
-fn a_request_that_overtakes_a_debt_neither_doubles_nor_loses_it() {
+fn a_debt_is_paid_once_and_before_the_next_charge() {
     let mut redis = Redis::start();
     let nodes = nodes(1, &file(&redis.table()));
     redis.kill();
@@ -48,9 +48,11 @@ fn a_request_that_overtakes_a_debt_neither_doubles_nor_loses_it() {
         redis.ask("CONFIG SET maxmemory 1");
         assert_eq!(nodes[0].passes(&request, 1), 1);
         redis.ask("CONFIG SET maxmemory 0");
-        assert_eq!(nodes[0].passes(&request, 1), 1);
+        let mut told = at_once(4, |_| nodes[0].send(&request).remaining() as usize);
+        told.sort();
+        assert_eq!(told, [15, 16, 17, 18].map(|left| left - counted_before));
         sleep(2100);
-        assert_eq!(nodes[0].ask_json(&["inspect", "limit", key])["remaining"], 18 - counted_before);
+        assert_eq!(nodes[0].ask_json(&["inspect", "limit", key])["remaining"], 15 - counted_before);
     }
 }
 
