@@ -163,6 +163,10 @@ impl Parser {
     }
 
     pub fn parse(&mut self, line: &str) -> Option<Line> {
+        // Servers escape it, so these are many lines, of which only the first would be read.
+        if memchr::memchr(b'\r', line.as_bytes()).is_some() {
+            return None;
+        }
         if line.starts_with('{') {
             let json: Json = serde_json::from_str(line).ok()?;
             if json.request.is_some() { self.caddy(json) } else { tidegate(json) }

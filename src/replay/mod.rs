@@ -49,7 +49,9 @@ pub fn replay(policy: Policy, inputs: Vec<Input>, mut progress: impl FnMut(u64))
     match (start, &unreadable.first) {
         (Some(start), _) => Ok(tallies.report(&gate.policy, start..latest, unreadable)),
         (None, Some(first)) => {
-            anyhow::bail!("no line is UTF-8 text in a format of nginx, Apache, Caddy or tidegate; the first is {first}")
+            anyhow::bail!(
+                "no line is UTF-8 text, ended by LF or CRLF, in a format of nginx, Apache, Caddy or tidegate; the first is {first}"
+            )
         }
         (None, None) => anyhow::bail!("the log is empty"),
     }

@@ -150,8 +150,10 @@ fn unreadable_lines_are_counted_and_a_log_of_nothing_else_is_an_error() {
     site.write("long", combined("10.0.0.1", 0).repeat(20_000) + "noise");
     assert_has(replay(&site, &["long"])["first_unreadable"].as_str().unwrap(), "long:20001: ");
     assert_has(&report["caveats"].to_string(), "list them in `trusted_proxies`");
-    site.write("noise", noise);
-    let failed = site.command(&["replay"]).arg(site.path("noise")).output().unwrap();
-    assert!(!failed.status.success());
-    assert_has(&String::from_utf8_lossy(&failed.stderr), "no line is UTF-8 text in a format");
+    for log in [noise, combined("10.0.0.1", 0).repeat(3).replace('\n', "\r").as_bytes()] {
+        site.write("noise", log);
+        let failed = site.command(&["replay"]).arg(site.path("noise")).output().unwrap();
+        assert!(!failed.status.success());
+        assert_has(&String::from_utf8_lossy(&failed.stderr), "no line is UTF-8 text, ended by LF or CRLF, in a format");
+    }
 }
