@@ -1,7 +1,8 @@
 # Each target first installs what it needs and the machine lacks.
-.PHONY: demo test lint bench soak fuzz package
+.PHONY: demo test lint bench soak fuzz optimized package
 PYTHON := target/tools/python/bin
 NODE := tests/clients/node_modules/.bin
+OPTIMIZED := $(CURDIR)/target/optimized/tidegate
 export PATH := $(CURDIR)/target/tools/bin:$(PATH):/usr/sbin
 
 demo:
@@ -28,9 +29,9 @@ lint:
 	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2022 --lib es2022,dom,dom.iterable --typeRoots src/admin src/admin/page.js
 
 # ONLY picks the cases whose names contain it, as in: make bench ONLY=refused
-bench:
+bench: optimized
 	@scripts/setup bench
-	cargo bench --locked --bench counters --bench gate --bench proxies --bench scale -- $(ONLY)
+	TEST_BINARY=$(OPTIMIZED) cargo bench --locked --bench counters --bench gate --bench proxies --bench scale -- $(ONLY)
 
 soak:
 	@scripts/setup test
@@ -41,11 +42,15 @@ fuzz:
 	@scripts/setup fuzz
 	RUSTC_BOOTSTRAP=1 cargo fuzz run --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=fuzz/words.dict
 
-package:
+optimized:
+	@scripts/setup optimized
+	scripts/optimize
+
+package: optimized
 	@scripts/setup package
-	cargo build --locked --release
 	mkdir -p target/assets/man
-	target/release/tidegate man target/assets/man
-	target/release/tidegate schema >target/assets/schema.json
-	for shell in bash zsh fish; do target/release/tidegate completions $$shell >target/assets/$$shell; done
+	install --strip $(OPTIMIZED) target/assets/tidegate
+	$(OPTIMIZED) man target/assets/man
+	$(OPTIMIZED) schema >target/assets/schema.json
+	for shell in bash zsh fish; do $(OPTIMIZED) completions $$shell >target/assets/$$shell; done
 	cargo deb --no-build

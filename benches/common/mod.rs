@@ -4,6 +4,7 @@
 #[path = "../../tests/scenarios/support/mod.rs"]
 pub mod support;
 
+use std::io::Write;
 use std::time::Instant;
 
 #[global_allocator]
@@ -62,4 +63,29 @@ pub fn keys(count: usize) -> String {
 
 pub fn address(place: usize) -> std::net::Ipv4Addr {
     (0x0b00_0000 + place as u32).into()
+}
+
+/// An access log, at 500 lines a second.
+pub fn write_log(path: &std::path::Path, format: &str, lines: usize, callers: usize) {
+    let mut log = std::io::BufWriter::new(std::fs::File::create(path).unwrap());
+    let mut random: rand::rngs::StdRng = rand::SeedableRng::seed_from_u64(1);
+    for line in 0..lines {
+        // A few callers send much, and a tenth of the lines are up to two seconds late.
+        let [who, late]: [usize; 2] =
+            [rand::RngExt::random_range(&mut random, 0..callers), rand::RngExt::random_range(&mut random, 0..30)];
+        let caller = address(if line % 8 == 0 { who % 20 } else { who });
+        let time = jiff::Timestamp::from_second((1_800_000_000 + line / 500 - if late < 3 { late } else { 0 }) as i64)
+            .unwrap();
+        let (path, agent) = (
+            ["/api/items/7", "/docs/a.md", "/ask", "/index.html"][who % 4],
+            "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 Chrome/131.0.0.0",
+        );
+        match format {
+            "combined" => writeln!(log, r#"{caller} - - [{}] "GET {path}?page={line} HTTP/1.1" 200 512 "-" "{agent}""#, time.strftime("%d/%b/%Y:%H:%M:%S +0000")),
+            "tidegate" => writeln!(log, r#"{{"time":"{time}","request_id":"req_0123456789abcdef","address":"{caller}","method":"GET","host":"matchai.co","path":"{path}","route":"api","verdict":"allowed","status":200,"upstream_us":900,"duration_us":950}}"#),
+            _ => writeln!(log, r#"{{"level":"info","ts":{}.5,"request":{{"remote_ip":"{caller}","proto":"HTTP/2.0","method":"GET","host":"matchai.co","uri":"{path}","headers":{{"User-Agent":["{agent}"]}}}},"duration":0.001,"size":512,"status":200}}"#, time.as_second()),
+        }
+        .unwrap();
+    }
+    log.into_inner().unwrap().sync_all().unwrap();
 }

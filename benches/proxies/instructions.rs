@@ -1,7 +1,7 @@
 //! What each feature adds to a request, in user-space instructions counted by callgrind.
 //! Unlike time, the count is the same from run to run. It covers all the process's threads.
 
-use crate::common::support::{Client, Request, get, output, tool};
+use crate::common::support::{Client, Request, binary, get, output, tool};
 use crate::common::{address, heading, key, keys, row};
 use crate::peers::{Rig, Work};
 use rustix::process::Signal;
@@ -22,7 +22,7 @@ fn count(
         "--tool=callgrind",
         "--instr-atstart=no",
         "--callgrind-out-file=callgrind.out",
-        env!("CARGO_BIN_EXE_tidegate"),
+        binary(),
         "run",
         "-c",
     ];

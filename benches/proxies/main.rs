@@ -64,13 +64,29 @@ fn beside_nginx_and_haproxy(rig: &Rig) {
                 "tidegate",
                 "Ratio to the better peer",
                 "In user space",
+                "Plain build",
             ]);
         }
-        let [nginx, haproxy, ours] =
-            compare(&[rig.nginx(work, ""), rig.haproxy(work), rig.tidegate(work, "threads = 1", "")], load);
+        let [nginx, haproxy, ours, plain] = compare(
+            &[
+                rig.nginx(work, ""),
+                rig.haproxy(work),
+                rig.tidegate(work, "threads = 1", ""),
+                rig.plain_tidegate(work, "threads = 1"),
+            ],
+            load,
+        );
         let (ratio, user) =
             (*ratios.push_mut(nginx.total.min(haproxy.total) / ours.total), nginx.user.min(haproxy.user) / ours.user);
-        row(&[case, &both(nginx), &both(haproxy), &both(ours), &format!("{ratio:.2}"), &format!("{user:.2}")]);
+        row(&[
+            case,
+            &both(nginx),
+            &both(haproxy),
+            &both(ours),
+            &format!("{ratio:.2}"),
+            &format!("{user:.2}"),
+            &both(plain),
+        ]);
     }
     if ratios.len() == cases.len() {
         println!("\nGeometric mean of the first six: {:.2}", geometric_mean(&ratios[..6]));
@@ -92,14 +108,21 @@ fn beside_bare_pingora(rig: &Rig) {
                 "tidegate, `express = false`",
                 "Ratio to bare",
                 "To the other",
+                "Plain build",
             ]);
         }
-        let [bare, adding, ours] = compare(
-            &[rig.bare(false), rig.bare(true), rig.tidegate(Work::Plain, "threads = 1\nexpress = false", "")],
+        let server = "threads = 1\nexpress = false";
+        let [bare, adding, ours, plain] = compare(
+            &[
+                rig.bare(false),
+                rig.bare(true),
+                rig.tidegate(Work::Plain, server, ""),
+                rig.plain_tidegate(Work::Plain, server),
+            ],
             load,
         );
         let [to_bare, to_adding] = [bare, adding].map(|peer| format!("{:.2}", peer.total / ours.total));
-        row(&[case, &both(bare), &both(adding), &both(ours), &to_bare, &to_adding]);
+        row(&[case, &both(bare), &both(adding), &both(ours), &to_bare, &to_adding, &both(plain)]);
     }
 }
 

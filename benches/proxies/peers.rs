@@ -1,6 +1,6 @@
 //! The proxies, each set up to count requests, name the caller to the upstream and add limit headers.
 
-use crate::common::support::{Authority, Process, Redis, TOKEN, free_port, output, tool, wait_for_port};
+use crate::common::support::{Authority, Process, Redis, TOKEN, binary, free_port, output, tool, wait_for_port};
 use crate::common::{keys, open_file};
 use rustix::thread::CpuSet;
 use std::net::SocketAddr;
@@ -190,7 +190,16 @@ impl Rig {
     }
 
     pub fn tidegate(&self, work: Work, server: &str, tables: &str) -> Peer {
-        let peer = self.start("tidegate", work, &[env!("CARGO_BIN_EXE_tidegate"), "run", "-c"], "toml", |port| {
+        self.build_of_tidegate(binary(), work, server, tables)
+    }
+
+    /// As `cargo install` builds it, with no profile.
+    pub fn plain_tidegate(&self, work: Work, server: &str) -> Peer {
+        self.build_of_tidegate(env!("CARGO_BIN_EXE_tidegate"), work, server, "")
+    }
+
+    fn build_of_tidegate(&self, binary: &str, work: Work, server: &str, tables: &str) -> Peer {
+        let peer = self.start("tidegate", work, &[binary, "run", "-c"], "toml", |port| {
             self.tidegate_file(work, server, tables, port)
         });
         peer.process.wait_for("INFO ready");

@@ -165,7 +165,7 @@ fn ten_thousand_slow_heads_do_not_keep_out_a_good_caller() {
 #[test]
 fn running_out_of_descriptors_is_survived() {
     let mut site = Site::prepare(Upstream::start(), "bounds.connections = 1000", &[]);
-    site.launch(tool(&["prlimit", "--nofile=64:64", env!("CARGO_BIN_EXE_tidegate")]));
+    site.launch(tool(&["prlimit", "--nofile=64:64", binary()]));
     let mut crowd: Vec<_> = (0..100).map(|_| site.connect()).collect();
     site.process().wait_for("cannot accept a connection");
     assert_eq!(crowd[0].send(&post("/", "a").chunked()).status, 502);

@@ -58,9 +58,7 @@ fn a_made_or_imported_key_works_once_its_entry_is_appended() {
     let site = Site::start(&one_limit("rate = '10/min'\nper = 'account'\nanonymous = '1/min'"));
     let append = "\"$0\" key --account 'a \"b\"' 2>&1 >>keys.toml && printf 'own\\r\\n' | \"$0\" key --import --app x --account 'a \"b\"' >>keys.toml";
     let mut shown = String::new();
-    assert!(site.after(
-        || shown = output(tool(&["sh", "-c", append, env!("CARGO_BIN_EXE_tidegate")]).current_dir(site.path("")))
-    ));
+    assert!(site.after(|| shown = output(tool(&["sh", "-c", append, binary()]).current_dir(site.path("")))));
     let key = shown.split_whitespace().last().unwrap();
     eventually("both keys", || (site.send(&get("/").bearer("own")).standing() == (200, 10, 9)).then_some(()));
     assert_eq!(site.send(&get("/").bearer(key)).standing(), (200, 10, 8));

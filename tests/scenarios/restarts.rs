@@ -168,7 +168,7 @@ fn systemd_hears_of_readiness_reloads_and_the_stop() {
 fn the_journal_gets_each_lines_priority() {
     let mut site = Site::prepare(Upstream::start(), "", &[]);
     let as_journal = "JOURNAL_STREAM=$(stat -L -c %d:%i /proc/self/fd/2) exec \"$0\" \"$@\"";
-    site.launch(tool(&["sh", "-c", as_journal, env!("CARGO_BIN_EXE_tidegate")]));
+    site.launch(tool(&["sh", "-c", as_journal, binary()]));
     site.write("tidegate.toml", "mistake");
     site.process().wait_for("<3>ERROR not reloaded");
 }
@@ -183,15 +183,7 @@ fn with_socket_activation_ten_restarts_under_load_lose_no_request_and_no_count()
     );
     // The shell stands in for systemd: it holds the socket, and starts tidegate each time that it stops.
     let supervise = "for _ in $(seq 11); do sh -c 'echo started $$; LISTEN_PID=$$ exec setpriv --pdeathsig KILL \"$0\" run -c \"$1\"' \"$0\" \"$1\" || exit; done";
-    let mut activate = tool(&[
-        "systemd-socket-activate",
-        "-l",
-        &address.to_string(),
-        "sh",
-        "-c",
-        supervise,
-        env!("CARGO_BIN_EXE_tidegate"),
-    ]);
+    let mut activate = tool(&["systemd-socket-activate", "-l", &address.to_string(), "sh", "-c", supervise, binary()]);
     let mut supervisor = Process::start(activate.arg(site.path("tidegate.toml")));
     wait_for_port(address.port());
     let stop_run = |run: usize| {
@@ -225,9 +217,8 @@ fn with_socket_activation_ten_restarts_under_load_lose_no_request_and_no_count()
 fn the_units_verify_and_the_sandbox_rates_1_5_or_lower() {
     let directory = tempfile::tempdir().unwrap();
     let units = ["tidegate.service", "tidegate.socket"].map(|name| {
-        let unit = std::fs::read_to_string(repository("systemd").join(name))
-            .unwrap()
-            .replace("/usr/bin/tidegate", env!("CARGO_BIN_EXE_tidegate"));
+        let unit =
+            std::fs::read_to_string(repository("systemd").join(name)).unwrap().replace("/usr/bin/tidegate", binary());
         std::fs::write(directory.path().join(name), unit).unwrap();
         directory.path().join(name)
     });

@@ -125,7 +125,7 @@ fn a_name_that_does_not_resolve_stops_nothing_and_is_looked_up_again() {
         "sh",
         "-c",
         &format!("{mounts} exec \"$0\" \"$@\""),
-        env!("CARGO_BIN_EXE_tidegate"),
+        binary(),
     ]));
     assert_eq!(site.get("/").status, 502);
     for (address, status) in [("127.0.0.1", 200), ("127.0.0.2", 502)] {

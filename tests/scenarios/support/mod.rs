@@ -11,7 +11,7 @@ mod upstream;
 pub use self::redis::Redis;
 pub use client::{Client, Message, Request, get, post};
 pub use process::{Process, eventually, free_port, output, tool, wait_for_port};
-pub use site::{Site, TOKEN, keys_file, tidegate};
+pub use site::{Site, TOKEN, binary, keys_file, tidegate};
 pub use tls::Authority;
 pub use upstream::Upstream;
 

@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::LazyLock;
 use tempfile::TempDir;
 use toml::{Table, Value};
 
@@ -28,8 +29,14 @@ const KEYS: [(&str, &str); 5] = [
     ("cy", "account = 'cy'\nplan = 'pro'"),
 ];
 
+/// The one that Cargo built, unless `TEST_BINARY` names another.
+pub fn binary() -> &'static str {
+    static NAMED: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("TEST_BINARY").ok());
+    NAMED.as_deref().unwrap_or(env!("CARGO_BIN_EXE_tidegate"))
+}
+
 pub fn tidegate() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tidegate"));
+    let mut command = Command::new(binary());
     command.env_remove("STATE_DIRECTORY").env_remove("NOTIFY_SOCKET");
     command
 }
