@@ -42,7 +42,9 @@ fuzz:
 	@scripts/setup fuzz
 	RUSTC_BOOTSTRAP=1 cargo fuzz run --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=fuzz/words.dict
 
-optimized:
+optimized: $(OPTIMIZED)
+
+$(OPTIMIZED): $(shell find src) Cargo.toml Cargo.lock benches/training.rs scripts/optimize
 	@scripts/setup optimized
 	scripts/optimize
 

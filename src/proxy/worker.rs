@@ -18,6 +18,9 @@ use tokio::sync::watch::Sender;
 
 /// A new connection wakes every thread that accepts, so only a few do. They share out what they take.
 const ACCEPTING_THREADS: usize = 2;
+/// Tasks that may run before the sockets are looked at again. Tokio's 61 breaks up a round of HTTP/2
+/// streams, whose answers then leave in three times as many packets.
+const TASKS_IN_A_ROUND: u32 = 256;
 const SWEEP_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Workers {
@@ -47,7 +50,8 @@ impl Workers {
         let prepared = WaitGroup::new();
         let start = |place| {
             let preparing = prepared.clone();
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().event_interval(TASKS_IN_A_ROUND).enable_all().build()?;
             let thread = Thread { runtime: runtime.handle().clone(), connections: CachePadded::default() };
             std::thread::Builder::new().name(format!("worker-{place}")).spawn(move || {
                 claim_stripe(place);

@@ -58,6 +58,9 @@ fn every_kind_of_listener_draws_on_the_same_allowance() {
         &format!("http://127.0.0.1:{plain}/"),
     ]));
     assert_eq!([":status: 200", ":status: 429"].map(|status| frames.matches(status).count()), [97, 23]);
+    let unindexed =
+        ["remaining", "policy"].map(|name| frames.matches(&format!("sensitive) ratelimit-{name}:")).count());
+    assert_eq!(unindexed, [120, 0]);
     assert_eq!(site.upstream.last().header("cookie"), Some("a=1; b=2"));
 }
 

@@ -113,7 +113,9 @@ impl Connection {
             (self.watch.caller, self.may_send_more) = (None, false);
             head = self.read_head(None).await;
         };
-        if next == Next::Close && (matches!(self.wire.socket, Socket::Tls(_)) || self.expects_input()) {
+        if next == Next::Close
+            && (matches!(self.wire.socket, Socket::Tls(_)) || self.wire.is_ending || self.expects_input())
+        {
             let linger = if self.expects_input() { LINGER } else { 0 };
             Box::pin(self.wire.close(&mut self.watch, linger)).await;
         }
@@ -222,6 +224,7 @@ impl Connection {
         let can_skip = matches!(self.unread, Framing::Length(..=SMALL_BODY)) && !self.owes_continue;
         let keeps_alive = manner.keeps_alive && can_skip && reply.status != 408 && !is_draining();
         let out = write::reply(reply, manner, keeps_alive, now, &self.watch.proxy.clock);
+        self.wire.is_ending = !keeps_alive;
         match self.send(&out).await {
             Ok(()) if keeps_alive && (self.unread.is_done() || Box::pin(self.skip_body(self.pause)).await) => {
                 Next::Reuse

@@ -64,6 +64,7 @@ impl Outlet for Answering<'_> {
         if is_whole && self.is_chunked {
             self.queued.put("0\r\n\r\n");
         }
+        self.caller.wire.is_ending = is_whole && !self.stays;
         match self.caller.send(&self.queued).await {
             Ok(()) if is_whole && self.stays => Next::Reuse,
             Ok(()) if is_whole => Next::Close,

@@ -35,6 +35,8 @@ pub fn as_plain(stream: UnixStream) -> io::Result<TcpStream> {
 pub struct Wire {
     pub socket: Socket,
     pub input: Buffer,
+    /// [`Self::close`] follows the next writes at once, so the kernel may put the end in their last packet.
+    pub is_ending: bool,
 }
 
 macro_rules! on_stream {
@@ -49,7 +51,7 @@ macro_rules! on_stream {
 
 impl Wire {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, input: Buffer::default() }
+        Self { socket, input: Buffer::default(), is_ending: false }
     }
 
     /// Ends the sending side, and then reads past what the caller sends, for up to `linger`. Input that
@@ -114,9 +116,10 @@ impl Wire {
     /// Writes once, and moves `bytes` past what was taken. Once it is empty, it flushes.
     #[inline]
     pub fn poll_send(&mut self, cx: &mut Context, bytes: &mut &[u8]) -> Poll<io::Result<()>> {
+        let flags = if self.is_ending { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
         // There is nearly always room, so tokio is asked only when there is none.
         if let (Socket::Plain(stream), false) = (&self.socket, bytes.is_empty())
-            && let Some(sent) = Some(send(stream, bytes, SendFlags::NOSIGNAL)).filter(|sent| *sent != Err(Errno::AGAIN))
+            && let Some(sent) = Some(send(stream, bytes, flags)).filter(|sent| *sent != Err(Errno::AGAIN))
         {
             *bytes = &bytes[sent?..];
         } else if !bytes.is_empty() {
