@@ -146,6 +146,12 @@ impl Buckets {
         self.parts().0
     }
 
+    /// Starts to fetch the line that [`Self::take`] will write besides the bucket's, so the two misses overlap.
+    #[inline]
+    pub fn expect_newcomer(&self, bucket: usize) {
+        std::hint::black_box(self.parts().1[bucket][0].load(Acquire));
+    }
+
     /// Gives a slot to `key`, unless its owner has moved it on from `old`. The shard is held.
     pub fn take(&self, slot: Slot, old: Word, key: Key, fill: impl FnOnce(Word) -> Word) -> bool {
         let vacant = Word(old.0.wrapping_add(1 << GENERATION_SHIFT)).with(0, false, Usage(0));

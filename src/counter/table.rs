@@ -207,6 +207,7 @@ impl Counters {
 
     #[inline(never)]
     fn create(&self, key: Key, quota: &Quota, now: Nanos, step: &impl Fn(Usage) -> Change) -> Change {
+        self.buckets.expect_newcomer(self.home(key));
         let _shard = crate::lock(&self.shards[self.home(key) / self.per_shard]);
         if let Some(change) = self.change_existing(key, quota, now, step) {
             return change;

@@ -4,7 +4,7 @@ use super::line::{Format, Line};
 use super::reader::Unreadable;
 use crate::clock::Nanos;
 use crate::config::{Allowance, Limit, Per, Policy};
-use crate::counter::{Algorithm, Key, Usage};
+use crate::counter::{Algorithm, Key, Rate, Usage};
 use crate::gate::{Decision, Ticket};
 use crate::message::Request;
 use crate::observe::{Who, timestamp};
@@ -15,6 +15,8 @@ use std::ops::Range;
 
 /// Beyond these many callers under one rate, a fair sample of them is followed, so memory has a bound.
 const MOST_FOLLOWED: usize = 400_000;
+/// Among many callers each lookup misses the cache, and in a run of them the misses overlap.
+const ASKS_AT_ONCE: usize = 64;
 const MOST_REFUSED_KEPT: usize = 100_000;
 const MOST_NAMED: usize = 10;
 
@@ -73,10 +75,20 @@ struct Demand {
     was_refused: bool,
 }
 
+/// A request that is yet to be added to its caller's [`Demand`].
+struct Ask {
+    key: Key,
+    rate: Rate,
+    cost: u64,
+    now: Nanos,
+    is_refused: bool,
+}
+
 #[derive(Default)]
 struct Tally {
     requests: u64,
     refused: u64,
+    asks: Vec<Ask>,
     demands: RapidHashMap<Key, Demand>,
     /// Only keys that begin with this many zero bits are in `demands`.
     halvings: u32,
@@ -125,15 +137,9 @@ impl Tallies {
                 (self.limits[charge.limit].entry(charge.tier).or_default(), charge.decision == Decision::Refused);
             tally.requests += 1;
             if charge.key.leading_zeros() >= tally.halvings {
-                let (demand, rate) = (tally.demands.entry(charge.key).or_default(), charge.rate());
-                let cost = if ticket.gate().policy.limits[charge.limit].keeps_charge_of(line.status) {
-                    charge.cost
-                } else {
-                    0
-                };
-                demand.usage = rate.spend(rate.current(demand.usage, now), cost, now);
-                demand.peak = demand.peak.max(rate.spent(demand.usage, now));
-                demand.was_refused |= is_refused;
+                let is_kept = ticket.gate().policy.limits[charge.limit].keeps_charge_of(line.status);
+                let cost = if is_kept { charge.cost } else { 0 };
+                tally.asks.push(Ask { key: charge.key, rate: *charge.rate(), cost, now, is_refused });
             }
             if is_refused {
                 tally.refused += 1;
@@ -208,11 +214,23 @@ impl Tallies {
 }
 
 impl Tally {
-    #[inline]
-    fn keep_bounded(&mut self) {
+    fn add_asks(&mut self) {
+        for Ask { key, rate, cost, now, is_refused } in self.asks.drain(..) {
+            let demand = self.demands.entry(key).or_default();
+            demand.usage = rate.spend(rate.current(demand.usage, now), cost, now);
+            demand.peak = demand.peak.max(rate.spent(demand.usage, now));
+            demand.was_refused |= is_refused;
+        }
         if self.demands.len() > MOST_FOLLOWED {
             self.halvings += 1;
             self.demands.retain(|key, _| key.leading_zeros() >= self.halvings);
+        }
+    }
+
+    #[inline]
+    fn keep_bounded(&mut self) {
+        if self.asks.len() == ASKS_AT_ONCE {
+            self.add_asks();
         }
         if self.refusals.len() > MOST_REFUSED_KEPT {
             let mut counts: Vec<_> = self.refusals.values().map(|(count, _)| *count).collect();
@@ -221,7 +239,8 @@ impl Tally {
         }
     }
 
-    fn report(self, limit: &Limit, allowance: Allowance) -> LimitReport {
+    fn report(mut self, limit: &Limit, allowance: Allowance) -> LimitReport {
+        self.add_asks();
         let scaled = |count: usize| (count as u64) << self.halvings;
         let mut peaks: Vec<_> = self.demands.values().map(|demand| demand.peak).collect();
         peaks.sort_unstable();
