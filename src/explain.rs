@@ -6,7 +6,7 @@ use crate::config::{Basis, Policy};
 use crate::gate::{Gate, Ticket};
 use crate::identity::Authority;
 use crate::matching::{HostName, Router, Rule, Spelling};
-use crate::message::{Request, split_url};
+use crate::message::Request;
 use crate::observe::Outcome;
 use crate::proxy::h1::parse::{Head, MOST_LINES};
 use anyhow::{Result, anyhow, ensure};
@@ -47,8 +47,8 @@ pub struct Applied {
 
 /// The head that curl would send. `url` may be a path alone.
 pub fn head(method: &str, url: &str, headers: &[String], body: usize) -> Result<String> {
-    let with_scheme = format!("http://{url}");
-    let (host, target) = split_url(url).or(split_url(&with_scheme)).unwrap_or_default();
+    let url = url.split_once("://").filter(|_| !url.starts_with('/')).map_or(url, |(_, rest)| rest);
+    let (host, target) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
     let mut head = format!(
         "{} {}{target} HTTP/1.1\r\n",
         method.to_ascii_uppercase(),
