@@ -44,7 +44,7 @@ fuzz:
 
 optimized: $(OPTIMIZED)
 
-$(OPTIMIZED): $(shell find src) Cargo.toml Cargo.lock benches/training.rs scripts/optimize
+$(OPTIMIZED): $(shell find src conf) Cargo.toml Cargo.lock .cargo/config.toml benches/training.rs scripts/optimize
 	@scripts/setup optimized
 	scripts/optimize
 
