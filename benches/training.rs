@@ -1,7 +1,7 @@
 //! The work from which the compiler learns what is hot, for `scripts/optimize`. It measures nothing.
 //!
 //! Code that never runs here is compiled for size, so every feature that meets heavy traffic or large
-//! input belongs here. The requests and the file are not those of the benchmarks.
+//! input belongs here. The requests and the file are not those of the benchmarks; the logs are of the same kind.
 
 mod common;
 
@@ -12,7 +12,7 @@ use rand::prelude::*;
 const CONNECTIONS: usize = 16;
 const KEYS: usize = 20_000;
 
-/// The rates refuse about a third of what [`request`] makes.
+/// The rates refuse much of what [`request`] makes.
 const POLICY: &str = r#"
 server.threads = 1
 server.trusted_proxies = '127.0.0.1'
