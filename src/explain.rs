@@ -47,7 +47,7 @@ pub struct Applied {
 
 /// The head that curl would send. `url` may be a path alone.
 pub fn head(method: &str, url: &str, headers: &[String], body: usize) -> Result<String> {
-    let url = url.split_once("://").filter(|_| !url.starts_with('/')).map_or(url, |(_, rest)| rest);
+    let url = url.split_once("://").filter(|(scheme, _)| !scheme.contains(['/', '?'])).map_or(url, |(_, rest)| rest);
     let (host, target) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
     let mut head = format!(
         "{} {}{target} HTTP/1.1\r\n",

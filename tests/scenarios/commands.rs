@@ -95,7 +95,12 @@ fn explain_gives_the_route_the_caller_and_the_limits_with_reasons() {
     ]
     .iter()
     .for_each(|part| assert_has(&text, part));
-    for url in ["wss://matchai.co/api", "matchai.co/api", "/api?next=https://matchai.co/mcp"] {
+    for url in [
+        "wss://matchai.co/api",
+        "matchai.co/api",
+        "/api?next=https://matchai.co/mcp",
+        "matchai.co/api?next=https://matchai.co/mcp",
+    ] {
         assert_has(&explain(&["GET", url]), "api (the first that matches, by /api/**)");
     }
     assert_has(&explain(&["DELETE", "/ask"]), "not ask: it takes only GET, POST");
