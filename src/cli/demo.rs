@@ -1,7 +1,7 @@
 //! `tidegate demo`: runs the sample configuration in front of a built-in upstream, and prints
 //! requests to try. Its files live in a temporary directory.
 
-use super::offline::{key_entry, new_key};
+use super::key::{key_entry, new_key};
 use super::{load_with_source, print, sample_model};
 use crate::admin::{respond, serve_http};
 use crate::config::Endpoint;

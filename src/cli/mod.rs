@@ -3,9 +3,13 @@
 //!
 //! Doc comments on commands and arguments are the text of `--help` and of the man pages.
 
+mod check;
 mod demo;
-mod offline;
+mod explain;
+mod key;
 mod operator;
+mod replay;
+mod replay_text;
 mod run;
 mod sample_model;
 mod show;
@@ -42,11 +46,11 @@ enum Command {
     /// Report every error in a file, with its line and how to fix it
     Check(ReportArgs),
     /// Make an API key, and print its entry for the keys file
-    Key(offline::Key),
+    Key(key::Key),
     /// Show the route, the caller and the limits of a request, and why
-    Explain(offline::Explain),
+    Explain(explain::Explain),
     /// Show whom a file would have refused, from access logs
-    Replay(offline::Replay),
+    Replay(replay::Replay),
     /// Show routes and callers of a running proxy, live
     Top(operator::AdminArgs),
     /// Show a caller's usage of a limit
@@ -190,7 +194,7 @@ fn execute(command: Command) -> Result<()> {
     match command {
         Command::Demo(demo) => demo.run(),
         Command::Run(run) => run.run(),
-        Command::Check(report) => offline::check(&report),
+        Command::Check(report) => check::check(&report),
         Command::Key(key) => key.run(),
         Command::Explain(explain) => explain.run(),
         Command::Replay(replay) => replay.run(),
