@@ -5,11 +5,12 @@
 use super::Node;
 use super::overview::overview;
 use super::usage::usage;
+use super::why::why;
 use crate::address::AddressRange;
-use crate::caller::{Block, Caller};
+use crate::caller::Block;
 use crate::clock::{Clock, SECOND, Span, WallTime};
-use crate::config::{Limit, duration};
-use crate::observe::{Cause, timestamp};
+use crate::config::duration;
+use crate::observe::timestamp;
 use http::Method;
 use serde_json::{Value, json};
 
@@ -54,7 +55,8 @@ pub(super) async fn handle(
         ("GET", "/api/status") => status(node, &query).await,
         ("GET", "/api/inspect") => inspect(node, &query, false).await,
         ("POST", "/api/reset") => inspect(node, &query, true).await,
-        ("GET", "/api/why") => why(node, query.required("id")?.trim()),
+        ("GET", "/api/why") => why(node, query.required("id")?.trim())
+            .ok_or_else(|| ApiError::new(404, "this node remembers no refusal with that id")),
         ("POST", "/api/block") => {
             let span = query.block_duration()?;
             set_block(node, query.address_range()?, span).await
@@ -125,85 +127,6 @@ async fn inspect(node: &Node, query: &Query, reset: bool) -> Result<Value> {
         tracing::info!(limit, caller = ?values, "reset by the operator");
     }
     Ok(usage.unwrap_or_else(|| json!({ "name": limit, "rate": "unlimited", "caller": values })))
-}
-
-/// Explains the recent refusal of the request with this id.
-fn why(node: &Node, request_id: &str) -> Result<Value> {
-    let gate = &node.proxy.live().gate;
-    let clock = &node.proxy.clock;
-    let Some(refusal) = gate.core.activity.refusal(request_id, clock) else {
-        let message = "this node remembers no refusal with that id: the request was not refused \
-                       here, or was refused too long ago or before the admin token was set";
-        return Err(ApiError::new(404, message));
-    };
-    let [method, path, route] = refusal.request();
-    let age = clock.now().since(refusal.at);
-    let identity = refusal.caller.identity.as_ref().ok();
-    let mut response = json!({
-        "request_id": request_id,
-        "time": timestamp(clock.wall().saturating_sub(age)),
-        "method": method,
-        "path": path,
-        "route": route,
-        "address": refusal.caller.address.to_string(),
-        "identity": identity.map(|identity| identity.label()),
-        "reason": "the address is denied or blocked",
-    });
-    if let (true, Err(reason)) = (refusal.is_unauthorized, &refusal.caller.identity) {
-        response["reason"] = format!(
-            "the route requires a credential, and {}",
-            reason.description()
-        )
-        .into();
-    }
-    if refusal.is_by_route {
-        response["reason"] = "the request matched a route that has a `reply`".into();
-    }
-    let Some(cause) = &refusal.cause else {
-        return Ok(response);
-    };
-    // A reload may have removed the limit since the refusal.
-    let limit = gate
-        .limits_by_id()
-        .find(|(id, _)| *id == cause.limit)
-        .map(|(_, limit)| limit);
-    let name = limit.map_or("(since removed)", |limit| &limit.name);
-    let label = &cause.counter_label;
-    let anonymous = label
-        .is_anonymous
-        .then(|| why_anonymous(&refusal.caller, limit));
-    response["reason"] = if refusal.is_banned {
-        format!("the limit {name} had banned the caller, for asking again before its wait was over")
-            .into()
-    } else {
-        describe_cause(name, cause).into()
-    };
-    response["limit"] = name.into();
-    response["caller"] = limit.map(|limit| label.values(limit)).into();
-    response["retry_after"] = cause.retry_after.into();
-    response["anonymous"] = anonymous.into();
-    Ok(response)
-}
-
-fn describe_cause(limit_name: &str, cause: &Cause) -> String {
-    let usage = &cause.usage;
-    let count = usage.count;
-    let allowance = match usage.window {
-        0 => format!("{count} at once"),
-        window if usage.limit == count => format!("{count} in {window} s"),
-        window => format!("{count} in {window} s, in bursts of {}", usage.limit),
-    };
-    format!(
-        "the limit {limit_name} allows {allowance}; {} were left, and the request cost {}",
-        usage.remaining, cause.cost
-    )
-}
-
-fn why_anonymous(caller: &Caller, limit: Option<&Limit>) -> &'static str {
-    match &caller.identity {
-        Err(reason) if limit.is_none_or(Limit::needs_identity) => reason.description(),
-        _ => "it lacked a value that the limit counts by",
-    }
 }
 
 /// Blocks `range` for `span`, or lifts its block if `span` is zero.

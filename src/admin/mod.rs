@@ -8,7 +8,9 @@ mod node;
 mod overview;
 mod page;
 mod serve;
+mod upstreams;
 mod usage;
+mod why;
 
 pub(crate) use node::Node;
 pub(crate) use serve::{respond, serve_http};

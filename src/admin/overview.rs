@@ -1,12 +1,12 @@
 //! The body of `/api/status`: everything that the status page and `tidegate top` show.
 
 use super::Node;
+use super::upstreams::upstream_json;
 use crate::caller::{Ban, Block, Standing};
-use crate::clock::{Clock, MonoTime, SECOND, WallTime};
+use crate::clock::{Clock, SECOND, WallTime};
 use crate::config::{Limit, Route};
 use crate::gate::Gate;
 use crate::observe::{CallerTotals, Decision, ModelCount, crawler_index, timestamp};
-use crate::proxy::Balancer;
 use crate::sources::FeedStatus;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
@@ -219,15 +219,6 @@ fn reload_json(node: &Node) -> Value {
         "error": status.error,
         "needs_restart": status.needs_restart,
     })
-}
-
-fn upstream_json(upstream: &Balancer, now: MonoTime) -> Value {
-    let servers: Vec<_> = upstream
-        .health(now)
-        .into_iter()
-        .map(|(address, healthy)| json!({ "address": address, "healthy": healthy }))
-        .collect();
-    json!({ "name": upstream.config.name, "servers": servers })
 }
 
 fn ban_json(ban: &Ban) -> Value {
