@@ -40,7 +40,7 @@ lint:
 	$(PYTHON)/mypy --strict --cache-dir target/mypy conf/examples/*.py
 	rubocop --cache false --format quiet --config tests/clients/rubocop.yml tests/clients/*.rb
 	$(NODE)/eslint --config tests/clients/eslint.config.mjs src/admin tests/clients/*.mjs
-	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2022 --lib es2022,dom,dom.iterable --typeRoots src/admin src/admin/page.js
+	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2024 --module es2022 --moduleResolution bundler --lib es2024,dom,dom.iterable --typeRoots src/admin src/admin/page/main.js
 
 # ONLY picks the cases whose names contain it, as in: make bench ONLY=refused
 bench: optimized

@@ -2,19 +2,17 @@
 //!
 //! Arguments are in the query string, and every response is JSON.
 
-use super::Node;
+use super::fleet::{Answers, ask_all, name_of};
 use super::overview::overview;
+use super::question::Question;
 use super::usage::usage;
-use super::why::why;
+use super::{Node, blocks, callers};
 use crate::address::AddressRange;
-use crate::caller::Block;
-use crate::clock::{Clock, SECOND, Span, WallTime};
+use crate::clock::{SECOND, Span};
 use crate::config::duration;
-use crate::observe::timestamp;
+use crate::gate::CounterQuery;
 use http::Method;
 use serde_json::{Value, json};
-
-const MAX_BLOCKS: usize = 10_000;
 
 /// Why a call failed.
 #[derive(Debug)]
@@ -36,6 +34,15 @@ impl ApiError {
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(400, message)
     }
+
+    /// No node has found the thing. It adds which nodes did not look.
+    pub fn not_found(message: impl Into<String>, answers: &Answers) -> Self {
+        let mut message = message.into();
+        if let Some(gap) = answers.gap() {
+            message += &format!("; {gap}");
+        }
+        Self::new(404, message)
+    }
 }
 
 type Result<T> = std::result::Result<T, ApiError>;
@@ -48,27 +55,32 @@ pub(super) async fn handle(
     query: &str,
 ) -> Result<String> {
     let query = Query::parse(query);
-    let value = match (method.as_str(), path) {
-        ("GET", "/api/usage") => {
-            return usage(node, query.required("limit")?, query.all("period").next()).await;
-        }
-        ("GET", "/api/status") => status(node, &query).await,
-        ("GET", "/api/inspect") => inspect(node, &query, false).await,
-        ("POST", "/api/reset") => inspect(node, &query, true).await,
-        ("GET", "/api/why") => why(node, query.required("id")?.trim())
-            .ok_or_else(|| ApiError::new(404, "this node remembers no refusal with that id")),
-        ("POST", "/api/block") => {
-            let span = query.block_duration()?;
-            set_block(node, query.address_range()?, span).await
-        }
-        ("POST", "/api/unblock") => set_block(node, query.address_range()?, Span::ZERO).await,
-        (_, "/api/status" | "/api/inspect" | "/api/why" | "/api/usage") => {
-            Err(ApiError::new(405, "use GET"))
-        }
-        (_, "/api/reset" | "/api/block" | "/api/unblock") => Err(ApiError::new(405, "use POST")),
-        _ => Err(ApiError::new(404, "there is no such path")),
+    let expected = match path {
+        "/api/status" | "/api/find" | "/api/inspect" | "/api/why" | "/api/usage" => Method::GET,
+        "/api/reset" | "/api/block" | "/api/unblock" | "/api/unban" => Method::POST,
+        _ => return Err(ApiError::new(404, "there is no such path")),
     };
-    Ok(value?.to_string())
+    if *method != expected {
+        return Err(ApiError::new(405, format!("use {expected}")));
+    }
+    let value = match path {
+        "/api/usage" => {
+            let (limit, period) = (query.required("limit")?, query.optional("period"));
+            return usage(node, limit, period, query.number("top")?).await;
+        }
+        "/api/status" => status(node, &query).await,
+        "/api/find" => callers::find(node, query.required("text")?).await,
+        "/api/inspect" => callers::inspect(node, query.counter()?).await?,
+        "/api/reset" => callers::reset(node, query.counter()?).await?,
+        "/api/why" => why(node, query.required("id")?.trim()).await?,
+        "/api/block" => {
+            let span = query.block_duration()?;
+            blocks::block(node, query.address_range()?, span).await?
+        }
+        "/api/unblock" => blocks::unblock(node, query.address_range()?).await?,
+        _ => blocks::unban(node, query.required("id")?)?,
+    };
+    Ok(value.to_string())
 }
 
 /// The decoded names and values of a query string, in order.
@@ -88,9 +100,26 @@ impl Query {
         named.map(|(_, value)| value.as_str())
     }
 
+    fn optional(&self, name: &str) -> Option<&str> {
+        self.all(name).next()
+    }
+
+    fn number(&self, name: &str) -> Result<Option<usize>> {
+        let number = self.optional(name).map(str::parse).transpose();
+        number.map_err(|_| ApiError::bad_request(format!("{name}= takes a whole number")))
+    }
+
+    fn counter(&self) -> Result<CounterQuery> {
+        Ok(CounterQuery {
+            limit: self.required("limit")?.into(),
+            values: self.all("value").map(String::from).collect(),
+            kind: self.optional("as").map(String::from),
+        })
+    }
+
     fn required(&self, name: &str) -> Result<&str> {
         let missing = || ApiError::bad_request(format!("add {name}= to the query"));
-        self.all(name).next().ok_or_else(missing)
+        self.optional(name).ok_or_else(missing)
     }
 
     fn address_range(&self) -> Result<AddressRange> {
@@ -106,73 +135,34 @@ impl Query {
     }
 }
 
-/// The overview ranks every recent caller, so it is built on the blocking pool.
-async fn status(node: &'static Node, query: &Query) -> Result<Value> {
-    let search = query.all("search").next().map(String::from);
-    tokio::task::spawn_blocking(move || overview(node, search.as_deref()))
-        .await
-        .map_err(|error| ApiError::new(500, error.to_string()))
+async fn status(node: &'static Node, query: &Query) -> Value {
+    let mut status = overview(node, query.optional("route").unwrap_or_default()).await;
+    status["matches"] = match query.optional("search") {
+        Some(text) => callers::as_matches(&callers::find(node, text).await),
+        None => Value::Null,
+    };
+    status
 }
 
-/// A caller's usage of a limit, after resetting it if `reset` is set.
-async fn inspect(node: &Node, query: &Query, reset: bool) -> Result<Value> {
-    let limit = query.required("limit")?;
-    let values: Vec<_> = query.all("value").map(String::from).collect();
-    let gate = node.proxy.live().gate.clone();
-    let usage = gate
-        .inspect(limit, &values, reset, &node.proxy.clock)
-        .await
-        .map_err(|error| ApiError::bad_request(error.to_string()))?;
-    if reset {
-        tracing::info!(limit, caller = ?values, "reset by the operator");
+/// What became of a recent request, from whichever node served it.
+async fn why(node: &'static Node, request_id: &str) -> Result<Value> {
+    if let Some(own) = super::why::why(node, request_id) {
+        return Ok(with_node(own, &node.name));
     }
-    Ok(usage.unwrap_or_else(|| json!({ "name": limit, "rate": "unlimited", "caller": values })))
+    let answers = ask_all(node, Question::Why(request_id.into())).await;
+    match answers.list.iter().find(|answer| !answer.body.is_null()) {
+        Some(answer) => Ok(with_node(answer.body.clone(), &answer.node)),
+        None => Err(ApiError::not_found(
+            "no refusal or failure with that id is remembered: the request passed, or it came too \
+             long ago, before a restart or before the admin token was set",
+            &answers,
+        )),
+    }
 }
 
-/// Blocks `range` for `span`, or lifts its block if `span` is zero.
-async fn set_block(node: &Node, range: AddressRange, span: Span) -> Result<Value> {
-    let gate = &node.proxy.live().gate;
-    let clock = &node.proxy.clock;
-    let blocks = &gate.core.blocks;
-    let until = (clock.wall() + span).unix_seconds_rounded_up();
-    let is_blocking = !span.is_zero();
-
-    let listed = blocks.list(clock);
-    if !is_blocking && !listed.iter().any(|block| block.range == range) {
-        let message = format!("{range} is not blocked; name it as `tidegate top` lists it");
-        return Err(ApiError::new(404, message));
-    }
-    if is_blocking && listed.len() >= MAX_BLOCKS {
-        let message = format!("there are already {MAX_BLOCKS} blocks; put long lists in `deny`");
-        return Err(ApiError::bad_request(message));
-    }
-
-    let is_shared = match &gate.services.store {
-        Some(store) => store.block(range, span, blocks).await.is_ok(),
-        None => false,
-    };
-    // If the store took the change, the shared blocks in the list are already up to date, and only
-    // a local block of the same range is left to remove. Otherwise the change is made locally.
-    blocks.edit(clock, |list| {
-        list.retain(|block| block.range != range || (is_shared && block.is_shared));
-        if is_blocking && !is_shared {
-            list.push(Block {
-                range,
-                until,
-                is_shared,
-            });
-        }
-    });
-
-    let action = if is_blocking { "blocked" } else { "unblocked" };
-    tracing::info!(%range, "{action} by the operator");
-    let scope = match &gate.services.store {
-        Some(_) if is_shared => "every node",
-        Some(_) => "this node only, since the store is down",
-        None => "this node",
-    };
-    let until = is_blocking.then(|| timestamp(WallTime::from_unix_seconds(until)));
-    Ok(json!({ "address": range.to_string(), "until": until, "scope": scope }))
+fn with_node(mut answer: Value, node: &str) -> Value {
+    answer["node"] = json!(name_of(node));
+    answer
 }
 
 #[cfg(test)]

@@ -4,14 +4,21 @@
 //! it also serves the status page, and the operator's API to requests that carry the token.
 
 mod api;
+mod blocks;
+mod callers;
+mod fleet;
+mod merge;
 mod node;
 mod overview;
 mod page;
+mod question;
+mod report;
 mod serve;
 mod upstreams;
 mod usage;
 mod why;
 
+pub(crate) use fleet::{answer_forever, leave as leave_fleet};
 pub(crate) use node::Node;
 pub(crate) use serve::{respond, serve_http};
 
@@ -69,12 +76,19 @@ fn readiness_response(node: &Node) -> Response<Vec<u8>> {
 /// Responds to a request for the status page or the API.
 async fn operator_response(node: &'static Node, request: &RequestHeader) -> Response<Vec<u8>> {
     let live = node.proxy.live();
-    let Some(token) = &live.gate.policy.server.admin_token else {
+    let tokens = &live.gate.policy.server.admin_tokens;
+    if tokens.is_empty() {
         let message = "the operator's API and page are off: set `admin_token_file` under [server]";
         return error_response(404, message);
-    };
+    }
     let path = request.uri.path();
-    if !has_bearer_token(&request.headers, &token.0) {
+    if let Some(file) = page::file(path) {
+        return file;
+    }
+    if !tokens
+        .iter()
+        .any(|token| has_bearer_token(&request.headers, &token.0))
+    {
         // A browser cannot send the token when it first loads the page. The page holds no data, so
         // it is served anyway, and asks for the token itself.
         let mut response = if path == "/" {

@@ -1,6 +1,7 @@
 //! The state of the running process that the admin listener reports on. `server` keeps it current.
 
 use crate::clock::{Clock, MonoTime, WallTime};
+use crate::config::Endpoint;
 use crate::observe::Series;
 use crate::proxy::Proxy;
 use crate::sources::{Feed, FeedStatus};
@@ -11,6 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 pub(crate) struct Node {
     /// The proxy, which holds the policy in force.
     pub proxy: &'static Proxy,
+    /// A random id, a space, and the host's name with the first listener's address.
+    pub name: String,
     /// When the process began to serve.
     pub started: MonoTime,
     is_ready: AtomicBool,
@@ -34,9 +37,16 @@ pub(crate) struct Status {
 
 impl Node {
     /// Makes the process's one node, which is leaked so that any task can borrow it.
-    pub fn new(proxy: &'static Proxy) -> &'static Self {
+    pub fn new(proxy: &'static Proxy, listeners: &[Endpoint]) -> &'static Self {
+        let id = hex::encode(rand::random::<[u8; 8]>());
+        let host = sysinfo::System::host_name().unwrap_or_default();
+        let address = listeners
+            .first()
+            .map(Endpoint::to_string)
+            .unwrap_or_default();
         Box::leak(Box::new(Self {
             proxy,
+            name: format!("{id} {host} ({address})"),
             started: proxy.clock.now(),
             is_ready: true.into(),
             status: Mutex::default(),

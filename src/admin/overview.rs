@@ -1,288 +1,216 @@
-//! The body of `/api/status`: everything that the status page and `tidegate top` show.
+//! The body of `/api/status`: everything that the status page and `tidegate top` show, added up over
+//! the fleet.
+//!
+//! It takes two questions. The first finds the routes and the callers that are worth showing. The
+//! second gets their figures from every node, so that each figure shown is a whole sum.
 
 use super::Node;
-use super::upstreams::upstream_json;
-use crate::caller::{Ban, Block, Standing};
-use crate::clock::{Clock, SECOND, WallTime};
-use crate::config::{Limit, Route};
+use super::fleet::{Answers, ask, ask_all, name_of};
+use super::merge::{RowKind, count, items};
+use super::question::Question;
+use super::report::{MAX_CANDIDATES, RANKINGS, ban_json, block_json};
+use crate::config::Route;
 use crate::gate::Gate;
-use crate::observe::{CallerTotals, Decision, ModelCount, crawler_index, timestamp};
-use crate::sources::FeedStatus;
+use crate::observe::Decision;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 /// The length of each ranking of callers.
 const MAX_CALLERS: usize = 10;
-/// The most callers that a search returns.
-const MAX_MATCHES: usize = 50;
 const MAX_BANS_LISTED: usize = 50;
-const MAX_ROUTES: usize = 48;
+const MAX_ROUTES_LISTED: usize = 48;
 
-/// The node's state. With `search`, it also lists the callers whose name or address contains it.
-pub(super) fn overview(node: &Node, search: Option<&str>) -> Value {
-    let live = node.proxy.live();
-    let gate = &*live.gate;
-    let clock = &node.proxy.clock;
-    let now = clock.now();
+const COUNTS: &[&str] = &["allowed", "refused"];
+const CALLERS: RowKind = RowKind {
+    key: &["limit", "caller", "as"],
+    summed: COUNTS,
+    latest: &["last_refused"],
+};
+/// A limit, or a route's traffic in each second.
+const BY_NAME: RowKind = summing(&["name"], COUNTS);
+const ROUTE_TOTALS: RowKind = summing(&["name"], &["requests"]);
+const CRAWLERS: RowKind = summing(&["crawler", "standing"], COUNTS);
+const MODELS: RowKind = summing(
+    &["route", "model"],
+    &[
+        "calls",
+        "estimated",
+        "input_tokens",
+        "cached_tokens",
+        "output_tokens",
+    ],
+);
+const SERVERS: RowKind = summing(&["address"], &["recent_errors"]);
 
-    let (totals, is_partial) = gate.core.activity.callers(clock);
-    let callers = recent_callers(&totals, gate);
-    let busiest = top(&callers, MAX_CALLERS, |caller| {
-        if caller.limit.shadow {
-            0
-        } else {
-            caller.requests()
-        }
-    });
-    let most_refused = top(&callers, MAX_CALLERS, |caller| {
-        caller.count(Decision::Refused)
-    });
-    let shadow_refused = top(&callers, MAX_CALLERS, |caller| {
-        caller.count(Decision::ShadowRefused)
-    });
-    let matches = search.map(|text| search_callers(&callers, text));
-
-    let upstreams: Vec<_> = live
-        .upstreams
-        .iter()
-        .map(|upstream| upstream_json(upstream, now))
-        .collect();
-    let limits: Vec<_> = gate
-        .policy
-        .limits
-        .iter()
-        .map(|limit| limit_json(limit, gate))
-        .collect();
-    let blocks: Vec<_> = gate
-        .core
-        .blocks
-        .list(clock)
-        .iter()
-        .map(block_json)
-        .collect();
-    let bans = gate.bans_in_force(clock);
-    let listed_bans: Vec<_> = bans
-        .iter()
-        .take(MAX_BANS_LISTED)
-        .map(|ban| ban_json(ban))
-        .collect();
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "uptime": now.since(node.started).as_nanos() / SECOND.as_nanos(),
-        "ready": node.is_ready(),
-        "connections": node.proxy.connections(),
-        "reload": reload_json(node),
-        "store_up": gate.services.store.as_ref().map(|store| store.is_up()),
-        "sources": node.sources().iter().map(source_json).collect::<Value>(),
-        "upstreams": upstreams,
-        "routes": routes_json(node, gate),
-        "limits": limits,
-        "models": models_json(gate),
-        "crawlers": crawlers_json(gate),
-        "busiest": busiest,
-        "most_refused": most_refused,
-        "shadow_refused": shadow_refused,
-        "matches": matches,
-        "partial": is_partial,
-        "blocks": blocks,
-        "bans": listed_bans,
-        "bans_in_force": bans.len(),
-    })
+const fn summing(key: &'static [&str], summed: &'static [&str]) -> RowKind {
+    let latest = &[];
+    RowKind {
+        key,
+        summed,
+        latest,
+    }
 }
 
-/// The crawlers that have come since the start, the busiest first. Impostors are listed apart.
-fn crawlers_json(gate: &Gate) -> Vec<Value> {
-    let mut seen = Vec::new();
-    for crawler in &gate.policy.server.crawlers.list {
-        let tally = gate.core.metrics.crawler(&crawler.name);
-        for standing in Standing::ALL {
-            let [allowed, refused] =
-                [false, true].map(|is_refused| tally.sum(crawler_index(standing, is_refused)));
-            let row = || json!({ "crawler": crawler.name, "standing": standing.name(), "allowed": allowed, "refused": refused });
-            seen.extend((allowed + refused > 0).then(|| (allowed + refused, row())));
+/// The state of the fleet. It lists only the routes whose name contains `route_filter`.
+pub(super) async fn overview(node: &'static Node, route_filter: &str) -> Value {
+    let gate = node.proxy.live().gate.clone();
+    let clock = &node.proxy.clock;
+    let summaries = ask_all(node, Question::Summary).await;
+    let (routes, routes_matching) = routes_to_list(&gate, &summaries, route_filter);
+    let details = ask_for_details(node, &summaries, &routes).await;
+
+    let of_each_node = |name: &str| -> Vec<_> {
+        let bodies = summaries.list.iter().map(|answer| &answer.body);
+        bodies.map(|body| &body[name]).collect()
+    };
+    let nodes = of_each_node("node");
+    let bans = gate.bans_in_force(clock);
+    let listed_bans = bans.iter().take(MAX_BANS_LISTED);
+    let mut crawlers = CRAWLERS.merge(summaries.rows("crawlers"));
+    crawlers.sort_by_key(|row| Reverse(count(&row["allowed"]) + count(&row["refused"])));
+    let mut status = json!({
+        "nodes": nodes,
+        "connections": nodes.iter().map(|node| count(&node["connections"])).sum::<u64>(),
+        "store_up": gate.services.store.as_ref().map(|store| store.is_up()),
+        "upstreams": upstreams_json(&summaries),
+        "totals": BY_NAME.total(&of_each_node("totals")),
+        "routes": routes_json(&gate, &routes, &details),
+        "routes_matching": routes_matching,
+        "limits": BY_NAME.merge(summaries.rows("limits")),
+        "models": MODELS.merge(summaries.rows("models")),
+        "crawlers": crawlers,
+        "partial": of_each_node("partial").contains(&&Value::Bool(true)),
+        "blocks": blocks_json(node, &summaries),
+        "bans": listed_bans.map(|ban| ban_json(ban)).collect::<Value>(),
+        "bans_in_force": bans.len(),
+    });
+    for own in ["version", "uptime", "ready", "reload", "sources"] {
+        status[own] = nodes[0][own].clone();
+    }
+    let whole_sums = CALLERS.merge(details.rows("callers"));
+    for (ranking, decisions) in RANKINGS {
+        let mut leaders = rank(CALLERS.merge(summaries.rows(ranking)), decisions);
+        for leader in &mut leaders {
+            let is_same = |row: &&Value| CALLERS.key_of(row) == CALLERS.key_of(leader);
+            if let Some(whole_sum) = whole_sums.iter().find(is_same) {
+                *leader = whole_sum.clone();
+            }
+        }
+        status[ranking] = rank(leaders, decisions).into();
+    }
+    let mut reach = summaries.reach;
+    if let Some((reach, second)) = reach.as_mut().zip(details.reach) {
+        reach.nodes = second.nodes;
+        reach.silent.extend(second.silent);
+        reach.error = reach.error.take().or(second.error);
+    }
+    status["fleet"] = json!(reach);
+    status
+}
+
+/// Asks the nodes that have given a summary. A node's lists leave out its quieter callers, who may be
+/// among the fleet's leaders, and list a refused caller only where it was refused.
+async fn ask_for_details(node: &'static Node, summaries: &Answers, routes: &[&Route]) -> Answers {
+    let mut callers = Vec::new();
+    if summaries.list.len() > 1 {
+        for (ranking, decisions) in RANKINGS {
+            callers.extend(rank(CALLERS.merge(summaries.rows(ranking)), decisions));
         }
     }
-    seen.sort_by_key(|(requests, _)| Reverse(*requests));
-    seen.into_iter().map(|(_, row)| row).collect()
+    let routes = routes.iter().map(|route| route.name.clone()).collect();
+    let nodes = summaries.list.iter().map(|answer| answer.node.clone());
+    ask(
+        node,
+        Question::Details { routes, callers },
+        Some(nodes.collect()),
+    )
+    .await
 }
 
-/// Each route's models that have been called since the start.
-fn models_json(gate: &Gate) -> Vec<Value> {
-    let mut models = Vec::new();
-    for route in &gate.policy.routes {
-        for model in route.llm.iter().flat_map(|llm| &llm.models) {
-            let tally = gate.core.metrics.model(&route.name, model);
-            let count = |count: ModelCount| tally.sum(count as usize);
-            if count(ModelCount::Calls) > 0 {
-                models.push(json!({
-                    "model": model,
-                    "route": route.name,
-                    "calls": count(ModelCount::Calls),
-                    "estimated": count(ModelCount::Estimates),
-                    "input_tokens": count(ModelCount::Input),
-                    "cached_tokens": count(ModelCount::Cached),
-                    "output_tokens": count(ModelCount::Output),
-                }));
+/// The first [`MAX_CALLERS`] of the rows, by how many of these decisions each had.
+fn rank(mut rows: Vec<Value>, decisions: &[Decision]) -> Vec<Value> {
+    const { assert!(MAX_CALLERS <= MAX_CANDIDATES) };
+    let counts_allowed = decisions.contains(&Decision::Allowed);
+    rows.sort_by_key(|row| {
+        let allowed = if counts_allowed {
+            count(&row["allowed"])
+        } else {
+            0
+        };
+        Reverse(allowed + count(&row["refused"]))
+    });
+    rows.truncate(MAX_CALLERS);
+    rows
+}
+
+/// The busiest of the routes that match, in the file's order, and how many match. A route that has
+/// exactly the name that is asked for is always among them.
+fn routes_to_list<'g>(
+    gate: &'g Gate,
+    summaries: &Answers,
+    filter: &str,
+) -> (Vec<&'g Route>, usize) {
+    let totals = ROUTE_TOTALS.merge(summaries.rows("routes"));
+    let requests: HashMap<_, _> = totals
+        .iter()
+        .map(|row| (row["name"].as_str(), count(&row["requests"])))
+        .collect();
+    let filter = filter.trim().to_lowercase();
+    let mut routes: Vec<_> = gate.policy.routes.iter().enumerate().collect();
+    routes.retain(|(_, route)| route.name.to_lowercase().contains(&filter));
+    let matching = routes.len();
+    routes.sort_by_cached_key(|(_, route)| {
+        let is_exact = route.name.to_lowercase() == filter;
+        Reverse((is_exact, requests.get(&Some(route.name.as_str()))))
+    });
+    routes.truncate(MAX_ROUTES_LISTED);
+    routes.sort_by_key(|(position, _)| *position);
+    let routes = routes.into_iter().map(|(_, route)| route);
+    (routes.collect(), matching)
+}
+
+fn routes_json(gate: &Gate, routes: &[&Route], details: &Answers) -> Vec<Value> {
+    let mut rows = BY_NAME.merge(details.rows("routes"));
+    for (row, route) in rows.iter_mut().zip(routes) {
+        let limits = route.limits.iter().map(|&index| &gate.policy.limits[index]);
+        row["limits"] = limits.map(|limit| limit.name.as_str()).collect();
+    }
+    rows
+}
+
+/// A server is unhealthy if any node finds it so.
+fn upstreams_json(summaries: &Answers) -> Vec<Value> {
+    let server_json = |views: &Vec<&Value>| {
+        let mut server = SERVERS.total(views);
+        let verdicts = views.iter().filter_map(|view| view["healthy"].as_bool());
+        server["healthy"] = verdicts.min().into();
+        let errors = views.iter().map(|view| &view["last_error"]);
+        let last_error = errors.max_by_key(|error| error["time"].as_str());
+        server["last_error"] = last_error.cloned().into();
+        server
+    };
+    let upstream_json = |views: &Vec<&Value>| {
+        let servers = SERVERS.group(views.iter().flat_map(|view| items(&view["servers"])));
+        let servers: Value = servers.iter().map(server_json).collect();
+        json!({ "name": views[0]["name"], "servers": servers })
+    };
+    let upstreams = BY_NAME.group(summaries.rows("upstreams"));
+    upstreams.iter().map(upstream_json).collect()
+}
+
+/// In a fleet, a block that was made while the store was down names the one node that has it.
+fn blocks_json(node: &Node, summaries: &Answers) -> Vec<Value> {
+    let blocks = node.proxy.live().gate.core.blocks.list(&node.proxy.clock);
+    let shared = blocks.iter().filter(|block| block.is_shared);
+    let mut rows: Vec<_> = shared.map(block_json).collect();
+    for answer in &summaries.list {
+        for block in items(&answer.body["own_blocks"]) {
+            let row = rows.push_mut(block.clone());
+            if summaries.reach.is_some() {
+                row["node"] = name_of(&answer.node).into();
             }
         }
     }
-    models
-}
-
-fn source_json(source: &FeedStatus) -> Value {
-    json!({
-        "name": source.name,
-        "confirmed": source.confirmed.map(timestamp),
-        "error": source.error,
-    })
-}
-
-/// A caller's last hour under one limit.
-struct RecentCaller<'a> {
-    totals: &'a CallerTotals,
-    limit: &'a Limit,
-}
-
-impl RecentCaller<'_> {
-    fn requests(&self) -> u64 {
-        self.totals.counts.iter().sum()
-    }
-
-    fn count(&self, decision: Decision) -> u64 {
-        self.totals.counts[decision as usize]
-    }
-
-    fn has_name_containing(&self, lowercase_text: &str) -> bool {
-        let label = &self.totals.counter_label;
-        let mut names = label.values(self.limit);
-        if let Ok(identity) = &label.caller.identity {
-            names.push(identity.label());
-        }
-        names.push(label.caller.address.to_string());
-        names
-            .iter()
-            .any(|name| name.to_lowercase().contains(lowercase_text))
-    }
-
-    fn to_json(&self) -> Value {
-        let label = &self.totals.counter_label;
-        json!({
-            "limit": self.limit.name,
-            "caller": label.values(self.limit),
-            "anonymous": label.is_anonymous,
-            "address": label.caller.address.to_string(),
-            "allowed": self.count(Decision::Allowed),
-            "refused": self.count(Decision::Refused) + self.count(Decision::ShadowRefused),
-            "last_refused": self.totals.last_refused,
-        })
-    }
-}
-
-/// Pairs each caller with its limit, and leaves out those whose limit a reload has removed.
-fn recent_callers<'a>(totals: &'a [CallerTotals], gate: &'a Gate) -> Vec<RecentCaller<'a>> {
-    let limits: HashMap<_, _> = gate.limits_by_id().collect();
-    let with_limit = |totals: &'a CallerTotals| {
-        let limit = limits.get(&totals.limit)?;
-        Some(RecentCaller { totals, limit })
-    };
-    totals.iter().filter_map(with_limit).collect()
-}
-
-/// Up to `max` callers, highest score first. A caller who scores zero is left out.
-fn top(callers: &[RecentCaller], max: usize, score: impl Fn(&RecentCaller) -> u64) -> Vec<Value> {
-    let mut scored: Vec<_> = callers
-        .iter()
-        .map(|caller| (score(caller), caller))
-        .filter(|(score, _)| *score > 0)
-        .collect();
-    scored.sort_by_key(|(score, _)| Reverse(*score));
-    scored.truncate(max);
-    scored.iter().map(|(_, caller)| caller.to_json()).collect()
-}
-
-fn search_callers(callers: &[RecentCaller], text: &str) -> Vec<Value> {
-    let text = text.trim().to_lowercase();
-    top(callers, MAX_MATCHES, |caller| {
-        if caller.has_name_containing(&text) {
-            caller.requests()
-        } else {
-            0
-        }
-    })
-}
-
-fn reload_json(node: &Node) -> Value {
-    let status = node.status();
-    json!({
-        "time": status.reloaded.map(timestamp),
-        "error": status.error,
-        "needs_restart": status.needs_restart,
-    })
-}
-
-fn ban_json(ban: &Ban) -> Value {
-    json!({
-        "limit": ban.limit,
-        "caller": ban.caller,
-        "since": timestamp(ban.since),
-        "until": timestamp(ban.until),
-        "shadow": ban.shadow,
-    })
-}
-
-fn block_json(block: &Block) -> Value {
-    let until = timestamp(WallTime::from_unix_seconds(block.until));
-    json!({ "address": block.range.to_string(), "until": until })
-}
-
-/// The routes in the file's order. If there are more than [`MAX_ROUTES`], the busiest are kept.
-fn routes_json(node: &Node, gate: &Gate) -> Vec<Value> {
-    let series = &node.status().series;
-    let mut routes: Vec<_> = gate.policy.routes.iter().enumerate().collect();
-    routes.sort_by_cached_key(|(_, route)| {
-        let passed: u64 = series.passed(&route.name).iter().sum();
-        let refused: u64 = series.refused(&route.name).iter().sum();
-        Reverse(passed + refused)
-    });
-    routes.truncate(MAX_ROUTES);
-    routes.sort_by_key(|(index, _)| *index);
-    let route_json = |route: &Route| {
-        let limits: Vec<_> = route
-            .limits
-            .iter()
-            .map(|&index| &gate.policy.limits[index].name)
-            .collect();
-        json!({
-            "name": route.name,
-            "limits": limits,
-            "allowed": series.passed(&route.name),
-            "refused": series.refused(&route.name),
-        })
-    };
-    routes.iter().map(|(_, route)| route_json(route)).collect()
-}
-
-fn limit_json(limit: &Limit, gate: &Gate) -> Value {
-    let tally = gate.core.metrics.limit(&limit.name);
-    let count = |decision: Decision| tally.sum(decision as usize);
-    let allowances = &limit.allowances;
-    let has_anonymous_rate = allowances.anonymous != allowances.ordinary;
-    let plans: BTreeMap<_, _> = allowances
-        .plans
-        .iter()
-        .map(|(plan, &allowance)| (plan, limit.rate_text(allowance)))
-        .collect();
-    json!({
-        "name": limit.name,
-        "rate": limit.rate_text(allowances.ordinary),
-        "anonymous": has_anonymous_rate.then(|| limit.rate_text(allowances.anonymous)),
-        "plans": plans,
-        "per": limit.per.iter().map(ToString::to_string).collect::<Vec<_>>(),
-        "algorithm": limit.algorithm.name(),
-        "shadow": limit.shadow,
-        "shared": limit.shared,
-        "allowed": count(Decision::Allowed),
-        "refused": count(Decision::Refused) + count(Decision::ShadowRefused),
-    })
+    rows
 }

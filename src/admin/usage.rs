@@ -9,11 +9,13 @@ use crate::observe::timestamp;
 use crate::store::Store;
 use std::ops::Range;
 
-/// The report as JSON. Without a `period`, it is of the present one.
+/// The report as JSON. Without a `period`, it is of the present one. With `top`, it lists only that
+/// many callers, those who spent the most first.
 pub(super) async fn usage(
     node: &Node,
     limit: &str,
     period: Option<&str>,
+    top: Option<usize>,
 ) -> Result<String, ApiError> {
     let gate = node.proxy.live().gate.clone();
     let calendar = calendar_of(&gate.policy, limit)?;
@@ -38,11 +40,12 @@ pub(super) async fn usage(
         from: timestamp(times.start),
         until: timestamp(times.end),
         total: 0,
+        caller_count: None,
         callers: Vec::new(),
     };
     let to_json = move || {
         report
-            .fill(rows)
+            .fill(rows, top)
             .and_then(|()| serde_json::to_string(&report))
     };
     match tokio::task::spawn_blocking(to_json).await {

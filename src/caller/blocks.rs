@@ -36,13 +36,13 @@ pub struct Blocks {
 impl Blocks {
     /// Whether an address is blocked now.
     pub(crate) fn covers(&self, address: Address, clock: &impl Clock) -> bool {
-        if !self.any.load(Relaxed) {
-            return false;
-        }
-        let ranges = self.ranges.load();
-        ranges
-            .covering(address)
-            .any(|&until| clock.wall().unix_seconds() < until)
+        self.any.load(Relaxed) && self.end_for(address, clock).is_some()
+    }
+
+    /// The Unix time at which an address stops being blocked, if it is blocked now.
+    pub(crate) fn end_for(&self, address: Address, clock: &impl Clock) -> Option<u64> {
+        let last_end = *self.ranges.load().covering(address).max()?;
+        (clock.wall().unix_seconds() < last_end).then_some(last_end)
     }
 
     /// The blocks that have not ended, the latest to end first.

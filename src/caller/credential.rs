@@ -38,6 +38,21 @@ impl Identity {
         found.map(|(_, value)| &**value)
     }
 
+    /// Whether this is its name or its [label](Self::label).
+    pub(crate) fn is_called(&self, text: &str) -> bool {
+        let last_part = if self.key.is_some() {
+            &self.name
+        } else {
+            &self.app
+        };
+        let after_account = self
+            .account
+            .as_deref()
+            .and_then(|account| text.strip_prefix(account));
+        *self.name == *text
+            || after_account.and_then(|rest| rest.strip_prefix('/')) == Some(last_part)
+    }
+
     /// How people name it: `ACCOUNT/NAME` for a key, `ACCOUNT/APP` for a token.
     pub(crate) fn label(&self) -> String {
         match &self.account {

@@ -39,6 +39,11 @@ impl Keys {
         self.by_digest.values()
     }
 
+    /// What the file now says of a key, if it still has it.
+    pub fn current(&self, identity: &Identity) -> Option<&Arc<Identity>> {
+        self.by_digest.get(identity.key.as_ref()?)
+    }
+
     /// The identity of a key as a caller presents it, if the key is known.
     pub fn find(&self, key: &[u8]) -> Option<&Arc<Identity>> {
         // A policy without keys should not pay for a hash.

@@ -15,6 +15,7 @@ mod sample_model;
 mod show;
 mod snippet;
 mod table;
+mod top;
 mod usage;
 
 use crate::clock::{MonoTime, SystemClock};
@@ -52,14 +53,14 @@ enum Command {
     /// Show whom a file would have refused, from access logs
     Replay(replay::Replay),
     /// Show routes and callers of a running proxy, live
-    Top(operator::AdminArgs),
+    Top(operator::Top),
     /// Show a caller's usage of a limit
     Inspect(operator::Counter),
     /// Give a caller its whole allowance back
     Reset(operator::Counter),
     /// List what each known caller has spent under a calendar limit
     Usage(usage::Usage),
-    /// Show why a recent request was refused
+    /// Show why a recent request was refused, or failed
     Why(operator::Why),
     /// Deny an address or a range at once, and close its streams
     Block(operator::Block),
@@ -198,7 +199,7 @@ fn execute(command: Command) -> Result<()> {
         Command::Key(key) => key.run(),
         Command::Explain(explain) => explain.run(),
         Command::Replay(replay) => replay.run(),
-        Command::Top(admin) => admin.top(),
+        Command::Top(top) => top.run(),
         Command::Inspect(counter) => counter.inspect(),
         Command::Reset(counter) => counter.reset(),
         Command::Usage(usage) => usage.run(),

@@ -1,7 +1,7 @@
 //! The commands that call a running proxy's admin API: `top`, `inspect`, `reset`, `why`, `block`
 //! and `unblock`. They find its address and token in the configuration file.
 
-use super::{ReportArgs, print, show};
+use super::{ReportArgs, print, show, top};
 use crate::config::{Endpoint, admin_access};
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::Method;
@@ -36,9 +36,9 @@ impl AdminArgs {
         path: &str,
         query: &[(&str, &str)],
     ) -> Result<T> {
-        let (configured_address, token) = admin_access(&self.report.config)?;
+        let (configured_address, tokens) = admin_access(&self.report.config)?;
         let address = self.admin.map(Endpoint::Tcp).or(configured_address);
-        let (Some(address), Some(token)) = (address, token) else {
+        let (Some(address), Some(token)) = (address, tokens.into_iter().next()) else {
             bail!(
                 "the operator's API is off: it needs both `admin` and `admin_token_file` under [server] in {}",
                 self.report.config.display()
@@ -71,22 +71,35 @@ impl AdminArgs {
         let error = body["error"].as_str().with_context(is_not_tidegate)?;
         bail!("{}", error.replace(char::is_control, " "))
     }
+}
 
+#[derive(clap::Args)]
+pub(super) struct Top {
+    #[command(flatten)]
+    api: AdminArgs,
+    /// List only the routes whose name contains this
+    #[arg(long, value_name = "TEXT")]
+    route: Option<String>,
+}
+
+impl Top {
     /// Redraws the overview every second on a terminal, and prints it once anywhere else.
-    pub fn top(self) -> Result<()> {
-        let status = self.call(Method::GET, "status", &[])?;
-        if self.report.json || !std::io::stdout().is_terminal() {
-            return self.report.print(&status, show::overview);
+    pub fn run(self) -> Result<()> {
+        let query = [("route", self.route.as_deref().unwrap_or_default())];
+        let fetch = || self.api.call(Method::GET, "status", &query);
+        let status = fetch()?;
+        if self.api.report.json || !std::io::stdout().is_terminal() {
+            return self.api.report.print(&status, top::overview);
         }
         // It draws in place and changes no mode, so Ctrl-C leaves the terminal as it was.
         print(CLEAR_SCREEN)?;
-        let mut text = show::overview(&status);
+        let mut text = top::overview(&status);
         loop {
             redraw(&text)?;
             std::thread::sleep(Duration::from_secs(1));
             // An error is shown and is not fatal, so that `top` outlasts a restart of the proxy.
-            text = match self.call(Method::GET, "status", &[]) {
-                Ok(status) => show::overview(&status),
+            text = match fetch() {
+                Ok(status) => top::overview(&status),
                 Err(error) => format!("{error:#}"),
             };
         }
@@ -100,7 +113,12 @@ fn redraw(text: &str) -> Result<()> {
         _ => (usize::MAX, usize::MAX),
     };
     let mut screen = String::from(CURSOR_HOME);
-    for line in text.lines().take(rows) {
+    let mut lines: Vec<_> = text.lines().collect();
+    if lines.len() > rows {
+        lines.truncate(rows - 1);
+        lines.push("There is more: enlarge the window, or run `tidegate top | less`.");
+    }
+    for line in lines {
         screen.push_str(CLEAR_LINE);
         screen.extend(line.chars().take(columns));
         screen.push('\n');
@@ -118,6 +136,9 @@ pub(super) struct Counter {
     /// One for each word of the limit's `per`, or the address of an anonymous caller
     #[arg(value_name = "VALUE")]
     values: Vec<String>,
+    /// Which caller is meant, if the values name several
+    #[arg(long = "as", value_name = "KIND")]
+    kind: Option<String>,
 }
 
 impl Counter {
@@ -134,6 +155,7 @@ impl Counter {
     fn print_usage(&self, method: Method, path: &str) -> Result<()> {
         let mut query = vec![("limit", self.limit.as_str())];
         query.extend(self.values.iter().map(|value| ("value", value.as_str())));
+        query.extend(self.kind.as_deref().map(|kind| ("as", kind)));
         let usage = self.api.call(method, path, &query)?;
         self.api.report.print(&usage, show::usage)
     }
@@ -143,7 +165,7 @@ impl Counter {
 pub(super) struct Why {
     #[command(flatten)]
     api: AdminArgs,
-    /// The refused request's id
+    /// The id of a request that was refused, or that failed
     request_id: String,
 }
 

@@ -5,144 +5,8 @@
 
 use super::table::{Facts, escape, table};
 use crate::explain::Explanation;
-use crate::words::{counted, grouped};
-use serde_json::{Value, json};
-use std::time::Duration;
-
-/// `top` averages each route's rates over this many seconds.
-const RATE_SECONDS: usize = 5;
-
-/// The screen of `tidegate top`, from `/api/status`.
-pub(super) fn overview(status: &Value) -> String {
-    let mut out = headline(status);
-    let reload_error = status["reload"]["error"].as_str().unwrap_or_default();
-    for line in reload_error.lines() {
-        out += &format!("NOT RELOADED: {}\n", escape(line));
-    }
-    for source in array(&status["sources"]) {
-        if let Some(error) = source["error"]
-            .as_str()
-            .and_then(|error| error.lines().next())
-        {
-            out += &format!(
-                "SOURCE FAILING: {}: {}\n",
-                escape(&text(&source["name"])),
-                escape(error)
-            );
-        }
-    }
-    if !array(&status["reload"]["needs_restart"]).is_empty() {
-        out += &format!(
-            "RESTART NEEDED: {}\n",
-            text(&status["reload"]["needs_restart"])
-        );
-    }
-    let routes = array(&status["routes"]).iter().map(route_rates).collect();
-    out += &section(
-        "route",
-        &["name", "allowed/s", "refused/s"],
-        &[1, 2],
-        &routes,
-    );
-    let fields = [
-        "model",
-        "route",
-        "calls",
-        "estimated",
-        "input_tokens",
-        "output_tokens",
-    ];
-    out += &section(
-        "model, since the start",
-        &fields,
-        &[2, 3, 4, 5],
-        &status["models"],
-    );
-    let fields = ["crawler", "standing", "allowed", "refused"];
-    out += &section(
-        "crawler, since the start",
-        &fields,
-        &[2, 3],
-        &status["crawlers"],
-    );
-    let rankings = [
-        ("most refused, last hour", "most_refused"),
-        ("busiest, last hour", "busiest"),
-        ("shadow would refuse", "shadow_refused"),
-    ];
-    for (title, ranking) in rankings {
-        let fields = ["caller", "limit", "allowed", "refused", "last_refused"];
-        out += &section(title, &fields, &[2, 3], &status[ranking]);
-    }
-    out += &bans(status);
-    out += &section("blocked", &["address", "until"], &[], &status["blocks"]);
-    if status["partial"] == true {
-        out += "\nThere were more callers than are kept; the quietest are missing.\n";
-    }
-    out
-}
-
-fn bans(status: &Value) -> String {
-    let listed = array(&status["bans"]);
-    let mut out = String::new();
-    for (title, is_shadow) in [("banned", false), ("shadow would ban", true)] {
-        let bans = listed.iter().filter(|ban| ban["shadow"] == is_shadow);
-        out += &section(
-            title,
-            &["caller", "limit", "until"],
-            &[],
-            &bans.cloned().collect(),
-        );
-    }
-    let in_force = status["bans_in_force"].as_u64().unwrap_or(0);
-    if in_force > listed.len() as u64 {
-        out += &format!(
-            "These are the last to end, of {}.\n",
-            counted(in_force, "ban")
-        );
-    }
-    out
-}
-
-fn headline(status: &Value) -> String {
-    let servers: Vec<_> = array(&status["upstreams"])
-        .iter()
-        .flat_map(|upstream| array(&upstream["servers"]))
-        .collect();
-    let healthy = servers
-        .iter()
-        .filter(|server| server["healthy"] == true)
-        .count();
-    let store = match status["store_up"].as_bool() {
-        Some(true) => ", store up",
-        Some(false) => ", STORE DOWN",
-        None => "",
-    };
-    let uptime = Duration::from_secs(status["uptime"].as_u64().unwrap_or(0));
-    format!(
-        "tidegate {}, up {}, {} connections, {healthy} of {} servers healthy{store}\n",
-        text(&status["version"]),
-        humantime::format_duration(uptime),
-        text(&status["connections"]),
-        servers.len()
-    )
-}
-
-fn route_rates(route: &Value) -> Value {
-    json!({
-        "name": route["name"],
-        "allowed/s": recent_rate(&route["allowed"]),
-        "refused/s": recent_rate(&route["refused"]),
-    })
-}
-
-/// The average of the last few counts, each of which covers one second.
-fn recent_rate(counts: &Value) -> String {
-    let newest = array(counts).iter().rev().take(RATE_SECONDS);
-    let latest: Vec<_> = newest.filter_map(Value::as_u64).collect();
-    let total: u64 = latest.iter().sum();
-    format!("{:.1}", total as f64 / latest.len().max(1) as f64)
-}
+use crate::words::grouped;
+use serde_json::Value;
 
 /// The output of `tidegate inspect` and `tidegate reset`.
 pub(super) fn usage(usage: &Value) -> String {
@@ -157,6 +21,8 @@ pub(super) fn usage(usage: &Value) -> String {
         caller += " (anonymous)";
     }
     facts.add("caller", caller);
+    facts.add("plan", optional(&usage["plan"]));
+    facts.add("spent", optional(&usage["spent"]));
     if let Some(remaining) = optional(&usage["remaining"]) {
         facts.add(
             "remaining",
@@ -164,8 +30,20 @@ pub(super) fn usage(usage: &Value) -> String {
         );
     }
     facts.add("banned until", optional(&usage["banned_until"]));
-    if usage["remaining"] != usage["limit"] {
-        facts.add("more in", optional_seconds(&usage["reset"]));
+    if let Some(time) = optional(&usage["more_at"]) {
+        facts.add("more in", format!("{} s, at {time}", text(&usage["reset"])));
+    }
+    facts.add("credential", optional(&usage["credential"]));
+    for (position, address) in array(&usage["addresses"]).iter().enumerate() {
+        let state = match optional(&address["blocked_until"]) {
+            _ if address["denied"] == true => " (denied)".into(),
+            Some(end) => format!(" (blocked until {end})"),
+            None => String::new(),
+        };
+        facts.add(
+            if position == 0 { "seen from" } else { "" },
+            text(&address["address"]) + &state,
+        );
     }
     if let Some(allowed) = optional(&activity["allowed"]) {
         let mut last_hour = format!("{allowed} allowed, {} refused", text(&activity["refused"]));
@@ -176,7 +54,22 @@ pub(super) fn usage(usage: &Value) -> String {
     }
     facts.add("last refused", optional(&activity["last_refused"]));
     let fields = ["minute", "allowed", "refused"];
-    facts.into_text() + &section("minute", &fields, &[1, 2], &activity["minutes"])
+    let minutes = section("minute", &fields, &[1, 2], &activity["minutes"]);
+    facts.into_text() + &fleet_gaps(&usage["fleet"]) + &minutes
+}
+
+/// A line for each part of the fleet that a report lacks.
+pub(super) fn fleet_gaps(fleet: &Value) -> String {
+    let mut lines = Vec::new();
+    lines.extend(optional(&fleet["error"]).map(|error| format!("THIS NODE ONLY: {error}")));
+    for node in array(&fleet["silent"]) {
+        lines.push(format!(
+            "NO ANSWER: {}: {}",
+            text(&node["name"]),
+            text(&node["reason"])
+        ));
+    }
+    lines.iter().map(|line| escape(line) + "\n").collect()
 }
 
 /// The output of `tidegate why`.
@@ -292,7 +185,7 @@ pub(super) fn section(
 }
 
 /// A JSON value as a table shows it. An array is taken to be a caller's values.
-fn text(value: &Value) -> String {
+pub(super) fn text(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
         Value::String(text) => text.clone(),
@@ -302,7 +195,7 @@ fn text(value: &Value) -> String {
     }
 }
 
-fn optional(value: &Value) -> Option<String> {
+pub(super) fn optional(value: &Value) -> Option<String> {
     (!value.is_null()).then(|| text(value))
 }
 
@@ -310,7 +203,7 @@ fn optional_seconds(value: &Value) -> Option<String> {
     optional(value).map(|seconds| seconds + " s")
 }
 
-fn array(value: &Value) -> &[Value] {
+pub(super) fn array(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
@@ -326,13 +219,7 @@ pub(super) fn caller_name(values: &[String]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_rate_is_the_average_of_the_last_five_seconds() {
-        assert_eq!(recent_rate(&json!([100, 1, 2, 3, 4, 6])), "3.2");
-        assert_eq!(recent_rate(&json!([3])), "3.0");
-        assert_eq!(recent_rate(&json!([])), "0.0");
-    }
+    use serde_json::json;
 
     #[test]
     fn an_unlimited_caller_is_shown_without_counts() {

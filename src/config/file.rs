@@ -64,7 +64,7 @@ tables! {
         threads: Option<Number>,
         /// The address of /metrics, /healthz and /readyz, such as "127.0.0.1:9090". Needs a restart.
         admin: Option<Text>,
-        /// A file with a token. It turns on the operator's API and page.
+        /// A file with a token, or two on a line each. It turns on the operator's API and page.
         admin_token_file: Option<Text>,
         /// The proxies that may report the client IP: addresses, ranges, "unix", { file = "PATH" }
         /// or { url = "URL" }.

@@ -332,7 +332,7 @@ fn logged_headers(
 /// rest of the file has errors, or names files that this user cannot read.
 pub(crate) fn admin_access(
     path: &Path,
-) -> Result<(Option<Endpoint>, Option<SecretText>), ConfigErrors> {
+) -> Result<(Option<Endpoint>, Vec<SecretText>), ConfigErrors> {
     let files = &mut Files::default();
     let text = files
         .read(path)

@@ -29,7 +29,7 @@ pub struct Server {
     /// The address of the admin listener, if there is one.
     pub admin: Option<Endpoint>,
     /// The token of the operator's API and page. Without it, they are off.
-    pub admin_token: Option<SecretText>,
+    pub admin_tokens: Vec<SecretText>,
     /// The trusted proxies, and their headers.
     pub proxies: Proxies,
     /// The hosts that `per = "host"` counts by. Each pattern maps to itself.
@@ -123,7 +123,7 @@ pub(super) fn compile(file: &file::Server, source: &Source, files: &mut Files) -
     let deny = address_set(&file.deny, Need::None, source, files);
     let exempt = address_set(&file.exempt, Need::None, source, files);
     let proxies = proxies(file, trusted, source);
-    let (admin, admin_token) = admin(file, source, files);
+    let (admin, admin_tokens) = admin(file, source, files);
     let mut database = |path: &Option<Spanned<String>>, subject| {
         let read = source.read(path.as_ref()?, |path| {
             files.read_database(&source.resolve(path), subject)
@@ -137,7 +137,7 @@ pub(super) fn compile(file: &file::Server, source: &Source, files: &mut Files) -
         countries: database(&file.networks.country, Subject::Country),
         threads: source.number_in(&file.threads, cores, 1..=1024) as usize,
         admin,
-        admin_token,
+        admin_tokens,
         proxies,
         hosts,
         deny,
@@ -202,12 +202,12 @@ fn access_log(file: &file::Server, source: &Source) -> Option<AccessLog> {
     })
 }
 
-/// The admin listener's address and token.
+/// The admin listener's address and tokens.
 pub(super) fn admin(
     file: &file::Server,
     source: &Source,
     files: &mut Files,
-) -> (Option<Endpoint>, Option<SecretText>) {
+) -> (Option<Endpoint>, Vec<SecretText>) {
     if let Some(token_file) = &file.admin_token_file
         && file.admin.is_none()
     {
@@ -220,26 +220,41 @@ pub(super) fn admin(
         .admin
         .as_ref()
         .and_then(|address| source.read(address, |address| Endpoint::parse(address, source)));
-    let token = file
+    let tokens = file
         .admin_token_file
         .as_ref()
-        .and_then(|path| admin_token(path, source, files));
-    (address, token)
+        .and_then(|path| admin_tokens(path, source, files));
+    (address, tokens.unwrap_or_default())
 }
 
-fn admin_token(path: &Spanned<String>, source: &Source, files: &mut Files) -> Option<SecretText> {
-    let token = source.read_file(path, files)?.trim().to_owned();
-    if token.len() < MIN_TOKEN_LENGTH || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        let remedy = "make one with `openssl rand -hex 24`";
+/// The file has one token, or two while one replaces the other.
+fn admin_tokens(
+    path: &Spanned<String>,
+    source: &Source,
+    files: &mut Files,
+) -> Option<Vec<SecretText>> {
+    let text = source.read_file(path, files)?;
+    let lines = text.split(['\r', '\n']).map(str::trim);
+    let tokens: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
+    let is_valid = |token: &&str| {
+        token.len() >= MIN_TOKEN_LENGTH && token.bytes().all(|byte| byte.is_ascii_graphic())
+    };
+    if !matches!(tokens.len(), 1 | 2) || !tokens.iter().all(is_valid) {
         source.report_value(
             path,
             format!(
-                "{:?} must hold one token of {MIN_TOKEN_LENGTH} or more ASCII characters: {remedy}",
+                "{:?} must hold one token of {MIN_TOKEN_LENGTH} or more ASCII characters, or two on a \
+                 line each: make one with `openssl rand -hex 24`",
                 path.value
             ),
         );
     }
-    Some(SecretText(token))
+    Some(
+        tokens
+            .into_iter()
+            .map(|token| SecretText(token.into()))
+            .collect(),
+    )
 }
 
 fn address_set(list: &file::Addresses, need: Need, source: &Source, files: &mut Files) -> Ranges {

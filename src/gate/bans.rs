@@ -166,6 +166,22 @@ impl Gate {
         self.core.bans.add(lifted);
     }
 
+    /// Ends a ban that is in force, and gives it. The caller's next ban is as short as a first one.
+    pub fn lift_ban_by_id(&self, id: BanId, clock: &impl Clock) -> Option<Arc<Ban>> {
+        let wall = clock.wall();
+        let ban = self
+            .core
+            .bans
+            .find(id, wall)
+            .filter(|ban| wall < ban.until)?;
+        self.core.bans.add(Ban {
+            since: wall,
+            until: wall,
+            ..Ban::clone(&ban)
+        });
+        Some(ban)
+    }
+
     /// The bans in force under this policy, the latest to end first.
     pub fn bans_in_force(&self, clock: &impl Clock) -> Vec<Arc<Ban>> {
         let wall = clock.wall();
@@ -186,7 +202,7 @@ impl Gate {
         bans
     }
 
-    fn ban_id(&self, charge: &Charge, subject: Subject) -> BanId {
+    pub(super) fn ban_id(&self, charge: &Charge, subject: Subject) -> BanId {
         self.counter_name(charge, subject).ban_id()
     }
 

@@ -30,6 +30,7 @@ mod identify;
 mod inspect;
 mod meter;
 mod model_call;
+mod naming;
 mod new_counters;
 mod origin;
 mod own_reply;
@@ -41,6 +42,7 @@ mod replacements;
 mod reply_context;
 mod routing;
 mod screen;
+mod search;
 mod settle;
 mod shown_limits;
 mod stages;
@@ -50,8 +52,8 @@ mod usage;
 mod values;
 
 pub use charge::{Charge, Decision};
-pub use inspect::InspectError;
 pub use model_call::ModelCall;
+pub use naming::{CounterQuery, InspectError, NamedCounter};
 pub use stages::{Admitted, Planned, Replied, Screened, Settled, Verdict};
 pub use ticket::Ticket;
 
@@ -259,7 +261,7 @@ impl Gate {
                 .iter()
                 .map(|crawler| core.metrics.crawler(&crawler.name))
                 .collect(),
-            keeps_activity: policy.server.admin_token.is_some() || has_usage_route,
+            keeps_activity: !policy.server.admin_tokens.is_empty() || has_usage_route,
             paces_refusals: policy.server.pace_refusals,
             has_extra_checks: limits.iter().any(|limit| limit.has_extra_checks),
             has_meters: services.billing.is_some()

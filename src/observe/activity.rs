@@ -9,6 +9,7 @@ use super::metrics::Decision;
 use super::refusals::{Refusal, Refusals};
 use super::stripes::Stripes;
 use super::timestamp;
+use crate::address::Address;
 use crate::caller::{Caller, Identity};
 use crate::clock::{Clock, HOUR, MINUTE, MonoTime, WallTime};
 use crate::counter::{Key, LimitId};
@@ -25,6 +26,8 @@ const WAYS: usize = 8;
 const MAX_INBOX: usize = 1 << 16;
 /// When an entry must be evicted, having been refused counts as much as this many requests.
 const REFUSAL_WEIGHT: u32 = 100_000;
+/// The most addresses that are kept for a counter, beside that of its latest request.
+const MAX_EARLIER_ADDRESSES: usize = 7;
 
 /// One limit's decision on one request.
 pub struct Event {
@@ -83,6 +86,9 @@ struct Entry {
     limit: LimitId,
     counter_label: CounterLabel,
     minutes: SmallVec<MinuteCounts, 1>,
+    /// The addresses before the one in the label, the latest first.
+    earlier_addresses: Vec<Address>,
+    last_seen: MonoTime,
     last_refused: Option<MonoTime>,
     /// The set's last eviction before this entry was made. It may have hit this same counter, so
     /// the history may be incomplete for an hour after it.
@@ -124,6 +130,10 @@ pub struct Minute {
 
 /// One counter's totals for the last hour.
 pub(crate) struct CallerTotals {
+    /// The counter.
+    pub key: Key,
+    /// The addresses that its requests came from, the latest first.
+    pub addresses: SmallVec<Address, 1>,
     /// The limit that owns the counter.
     pub limit: LimitId,
     /// Whose counter it is.
@@ -132,6 +142,17 @@ pub(crate) struct CallerTotals {
     pub counts: [u64; 3],
     /// The time of the latest refusal, in RFC 3339.
     pub last_refused: Option<String>,
+}
+
+/// The latest request on a counter.
+#[derive(Clone)]
+pub struct Sighting {
+    /// Who made it.
+    pub caller: Caller,
+    /// When it came.
+    pub at: WallTime,
+    /// Its address, and then those of earlier requests.
+    pub addresses: Vec<Address>,
 }
 
 impl Activity {
@@ -227,10 +248,12 @@ impl Activity {
         let table = self.updated_table(clock);
         let now = unix_minute(clock.wall());
         let mut callers = Vec::new();
-        for entry in table.entries() {
+        for (key, entry) in table.entries() {
             let counts = entry.totals(now);
             if counts != [0; 3] {
                 callers.push(CallerTotals {
+                    key,
+                    addresses: entry.addresses().collect(),
                     limit: entry.limit,
                     counter_label: entry.counter_label.clone(),
                     counts,
@@ -242,19 +265,34 @@ impl Activity {
         (callers, is_in_last_hour(last_loss, clock))
     }
 
-    /// Who made the latest request on a counter.
-    pub fn caller(&self, key: Key, clock: &impl Clock) -> Option<Caller> {
+    /// The latest request on a counter.
+    pub fn sighting(&self, key: Key, clock: &impl Clock) -> Option<Sighting> {
         let table = self.updated_table(clock);
-        Some(table.entry(key)?.counter_label.caller.clone())
+        let entry = table.entry(key)?;
+        Some(Sighting {
+            caller: entry.counter_label.caller.clone(),
+            at: table.wall_time(entry.last_seen),
+            addresses: entry.addresses().collect(),
+        })
     }
 
-    /// The identity of any recent caller that `matches` accepts.
-    pub fn identity(&self, matches: impl Fn(&Identity) -> bool) -> Option<Arc<Identity>> {
-        lock(&self.table)
-            .entries()
-            .filter_map(|entry| entry.counter_label.caller.identity.as_ref().ok())
-            .find(|identity| matches(identity))
-            .cloned()
+    /// The identities of the recent callers that `matches` accepts, the latest first.
+    pub fn identities(
+        &self,
+        matches: impl Fn(&Identity) -> bool,
+        clock: &impl Clock,
+    ) -> Vec<Arc<Identity>> {
+        let table = self.updated_table(clock);
+        let mut found = Vec::new();
+        for (_, entry) in table.entries() {
+            if let Ok(identity) = &entry.counter_label.caller.identity
+                && matches(identity)
+            {
+                found.push((entry.last_seen, identity.clone()));
+            }
+        }
+        found.sort_by_key(|(last_seen, _)| std::cmp::Reverse(*last_seen));
+        found.into_iter().map(|(_, identity)| identity).collect()
     }
 
     /// The refusal of the request with this id, if it is still kept.
@@ -276,8 +314,9 @@ fn set_index(key: Key) -> usize {
 }
 
 impl Table {
-    fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.sets.iter().flat_map(|set| &set.entries)
+    fn entries(&self) -> impl Iterator<Item = (Key, &Entry)> {
+        let sets = self.sets.iter();
+        sets.flat_map(|set| set.keys.into_iter().filter_map(Key::new).zip(&set.entries))
     }
 
     fn entry(&self, key: Key) -> Option<&Entry> {
@@ -301,7 +340,7 @@ impl Table {
         let set = &mut self.sets[set_index(event.key)];
         let way = match set.find(event.key) {
             Some(way) => {
-                set.entries[way].counter_label = event.counter_label;
+                set.entries[way].relabel(event.counter_label);
                 way
             }
             None => {
@@ -309,6 +348,8 @@ impl Table {
                     limit: event.limit,
                     counter_label: event.counter_label,
                     minutes: SmallVec::new(),
+                    earlier_addresses: Vec::new(),
+                    last_seen: event.at,
                     last_refused: None,
                     prior_eviction: set.last_eviction,
                 };
@@ -322,6 +363,7 @@ impl Table {
             }
         };
         let entry = &mut set.entries[way];
+        entry.last_seen = entry.last_seen.max(event.at);
         entry.count(minute, event.decision);
         let mut added_weight = 1;
         if event.decision != Decision::Allowed {
@@ -372,6 +414,23 @@ impl Set {
 }
 
 impl Entry {
+    /// Takes the label of a later request, and remembers the address of the one before.
+    fn relabel(&mut self, label: CounterLabel) {
+        let previous = self.counter_label.caller.address;
+        if previous != label.caller.address {
+            self.earlier_addresses
+                .retain(|&each| each != label.caller.address);
+            self.earlier_addresses.truncate(MAX_EARLIER_ADDRESSES - 1);
+            self.earlier_addresses.insert(0, previous);
+        }
+        self.counter_label = label;
+    }
+
+    fn addresses(&self) -> impl Iterator<Item = Address> {
+        let latest = self.counter_label.caller.address;
+        std::iter::once(latest).chain(self.earlier_addresses.iter().copied())
+    }
+
     fn last_hour(&self, now: u32) -> impl Iterator<Item = &MinuteCounts> {
         self.minutes
             .iter()

@@ -37,6 +37,23 @@ impl CounterLabel {
         self.texts.extend(text);
     }
 
+    /// Whether a value may have been cut or altered on its way through a label.
+    pub fn may_be_abridged(value: &str) -> bool {
+        value.len() == MAX_TEXT_LENGTH || value.contains(char::REPLACEMENT_CHARACTER)
+    }
+
+    /// Tells this counter from another of the limit that has the same [values](Self::values).
+    pub fn kind(&self, limit: &Limit) -> String {
+        match &self.caller.identity {
+            _ if self.is_anonymous => "anonymous".into(),
+            Ok(identity) if limit.per.contains(&Per::Key) => match identity.key {
+                Some(digest) => format!("key-{}", hex::encode(&digest[..4])),
+                None => "token".into(),
+            },
+            _ => "named".into(),
+        }
+    }
+
     /// The values that `tidegate inspect` takes for this caller.
     pub fn values(&self, limit: &Limit) -> Vec<String> {
         let address = self.caller.address.network_name(limit.prefixes);

@@ -15,7 +15,7 @@ mod series;
 mod stripes;
 
 pub(crate) use access_log::{AccessLog, Line, LogEntry, LoggedCall};
-pub(crate) use activity::{Activity, CallerTotals, Event, History};
+pub(crate) use activity::{Activity, CallerTotals, Event, History, Sighting};
 pub(crate) use counter_label::CounterLabel;
 pub(crate) use log::warn_rarely;
 pub(crate) use log::{LogThrottle, journal_priority, start_logging};

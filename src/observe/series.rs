@@ -53,6 +53,29 @@ impl Series {
         self.seconds(route).map(|second| second.refused).collect()
     }
 
+    /// All the requests of a route that are still kept.
+    pub fn requests(&self, route: &str) -> u64 {
+        self.seconds(route)
+            .map(|second| second.passed + second.refused)
+            .sum()
+    }
+
+    /// The passed and the refused requests of all routes in each second, oldest first.
+    pub fn of_all_routes(&self) -> [Vec<u64>; 2] {
+        let lengths = self.0.values().map(|route| route.seconds.len());
+        let length = lengths.max().unwrap_or(0);
+        let (mut passed, mut refused) = (vec![0; length], vec![0; length]);
+        for route in self.0.values() {
+            // A route that a reload has added has fewer seconds.
+            let first = length - route.seconds.len();
+            for (index, second) in (first..).zip(&route.seconds) {
+                passed[index] += second.passed;
+                refused[index] += second.refused;
+            }
+        }
+        [passed, refused]
+    }
+
     fn seconds(&self, route: &str) -> impl Iterator<Item = &Counts> {
         self.0
             .get(route)

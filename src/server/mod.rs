@@ -175,7 +175,7 @@ impl Process {
             addresses.listeners.clone(),
         );
         let proxy = Proxy::new(assembler.build_initial().await?, self.clock);
-        let node = Node::new(proxy);
+        let node = Node::new(proxy, &addresses.listeners);
         if let Some(state) = &self.state
             && let Some(store) = &proxy.live().gate.services.store
         {
@@ -194,6 +194,7 @@ impl Process {
             self.state.clone(),
         ));
         tokio::spawn(run_upkeep(node));
+        let answering = tokio::spawn(admin::answer_forever(node));
         tokio::spawn(saving::save_state_forever(
             self.core.clone(),
             self.state.clone(),
@@ -217,6 +218,8 @@ impl Process {
         if let Some(task) = backlog_task {
             task.abort();
         }
+        answering.abort();
+        admin::leave_fleet(node).await;
         flush_and_save(
             &proxy.live().gate,
             &self.billing,
@@ -368,7 +371,7 @@ async fn run_upkeep(node: &Node) {
             gate.core.bans.prune(clock.wall());
             mimalloc::collect(true);
         }
-        if tick == 0 && gate.policy.server.admin_token.is_some() {
+        if tick == 0 && !gate.policy.server.admin_tokens.is_empty() {
             let routes = gate.policy.routes.iter().map(|route| route.name.as_str());
             node.status().series.sample(&gate.core.metrics, routes);
         }

@@ -184,6 +184,8 @@ local function close(counter, all_fit)
       spend(counter, -1)
       if op == LEASE then taken = lease(counter) end
     end
+    -- A read changes nothing, since the node that reads may not know the caller's rate.
+    if op <= SHADOW and counter.units == 0 then counter.changed = false end
     if counter.changed and counter.algorithm == SMOOTH then
       save(counter, counter.ends + 1, counter.ends, counter.part, counter.count, counter.period)
     elseif counter.changed then

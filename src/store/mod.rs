@@ -15,6 +15,7 @@ mod entry;
 mod events;
 mod lease;
 mod link;
+mod mailbox;
 mod slots;
 mod unsent;
 mod upkeep;
@@ -22,6 +23,7 @@ mod usage;
 
 pub use entry::{CounterName, Entry, StoreError};
 pub(crate) use events::EventHolder;
+pub(crate) use mailbox::LastLook;
 pub use unsent::Unsent;
 
 use crate::clock::{MonoTime, SystemClock};
@@ -43,6 +45,9 @@ pub struct Store {
     /// One connection for each worker, driven by that worker, so that a round trip crosses no
     /// thread. `None` while the store is down.
     links: ArcSwapOption<Vec<Link>>,
+    /// Where the links lead.
+    target: ArcSwapOption<link::Target>,
+    mailbox_link: Mutex<mailbox::MailboxLink>,
     workers: Vec<Handle>,
     outboxes: Stripes<charge::Outbox>,
     is_up: AtomicBool,
@@ -80,6 +85,8 @@ impl Store {
         Arc::new(Self {
             config,
             links: ArcSwapOption::empty(),
+            target: ArcSwapOption::empty(),
+            mailbox_link: Mutex::default(),
             outboxes: Stripes::new(workers.len()),
             workers,
             connection_dropped: tokio::sync::Notify::new(),

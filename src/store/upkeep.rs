@@ -29,10 +29,8 @@ impl Store {
         bans: &Bans,
         tried: tokio::sync::oneshot::Sender<()>,
     ) {
-        let mut target = None;
-        match self.connect(None).await {
-            Ok(found) => target = Some(found),
-            Err(error) => self.go_down(&error),
+        if let Err(error) = self.connect().await {
+            self.go_down(&error);
         }
         let _ = tried.send(());
         let mut renew_at = MonoTime::ZERO;
@@ -46,10 +44,9 @@ impl Store {
                 () = self.connection_dropped.notified(), if !woke_early => true,
                 () = tokio::time::sleep(INTERVAL) => false,
             };
-            if !self.is_up() || self.has_moved(target.as_ref()).await {
-                match self.connect(target.as_ref()).await {
-                    Ok(found) => {
-                        target = Some(found);
+            if !self.is_up() || self.has_moved().await {
+                match self.connect().await {
+                    Ok(()) => {
                         renew_at = MonoTime::ZERO;
                         self.reconnected_at
                             .store(self.clock.now().as_nanos(), Relaxed);
@@ -98,25 +95,29 @@ impl Store {
     }
 
     /// Whether the Sentinels now name another master.
-    async fn has_moved(&self, from: Option<&Target>) -> bool {
+    async fn has_moved(&self) -> bool {
         if !matches!(self.config.topology, Topology::Sentinel { .. }) {
             return false;
         }
+        let last = self.target.load_full();
+        let from = last.as_deref();
         let found = Target::find(&self.config, from).await;
         found.is_ok_and(|target| target.address() != from.and_then(Target::address))
     }
 
-    /// Connects, and marks the store as up. `last` is where it was before.
-    async fn connect(&self, last: Option<&Target>) -> Result<Target> {
-        let Ok(opened) = timeout(BACKGROUND_TIMEOUT, self.open_links(last)).await else {
+    /// Connects, and marks the store as up.
+    async fn connect(&self) -> Result<()> {
+        let last = self.target.load_full();
+        let Ok(opened) = timeout(BACKGROUND_TIMEOUT, self.open_links(last.as_deref())).await else {
             bail!(TIMED_OUT);
         };
         let (target, links) = opened.map_err(with_remedy)?;
         self.links.store(Some(Arc::new(links)));
+        self.target.store(Some(Arc::new(target)));
         *lock(&self.failures) = FailureStreak::default();
         self.erase_saved_copy(|| self.is_up.store(true, Relaxed));
         tracing::info!("the store is up");
-        Ok(target)
+        Ok(())
     }
 
     /// Finds the store, and opens one connection on each worker's runtime.

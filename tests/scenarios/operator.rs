@@ -1,12 +1,12 @@
-//! Who is limited and why: the operator's commands, the page and the access log.
+//! Who is limited and why: the operator's commands and the access log.
 
 use crate::mcp::call;
 use crate::support::*;
 use serde_json::{Value, json};
 
-const TOOLS: &str = "limits.tools = { rate = '2/min', per = ['address', 'tool'] }\nroutes = [{ name = 'mcp', paths = '/**', limits = 'tools', mcp.refuse = 'http' }]";
+pub const TOOLS: &str = "limits.tools = { rate = '2/min', per = ['address', 'tool'] }\nroutes = [{ name = 'mcp', paths = '/**', limits = 'tools', mcp.refuse = 'http' }]";
 
-fn refusal_id(site: &Site, request: &Request) -> String {
+pub fn refusal_id(site: &Site, request: &Request) -> String {
     let refusal = std::iter::repeat_with(|| site.send(request))
         .take(50)
         .find(|response| response.status != 200)
@@ -205,17 +205,49 @@ fn a_callers_text_cannot_steer_the_terminal_or_forge_a_log_line() {
 }
 
 #[test]
-fn the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text() {
-    let site = Site::start(TOOLS);
-    let request = post("/", call("<img src=x onerror=alert(1)>"));
-    let id = refusal_id(&site, &request);
-    output(&mut tool(&[
-        "page.mjs",
-        &format!("http://{}/", site.admin_address()),
-        TOKEN,
-        &id,
-    ]));
-    assert_eq!(site.send(&request).status_and_usage(), (200, 2, 1));
+fn two_admin_tokens_work_while_one_replaces_the_other() {
+    let site = Site::start("");
+    let new = "the-next-token-of-the-operator";
+    let statuses =
+        || [TOKEN, new].map(|token| site.admin(&get("/api/status").bearer(token)).status);
+    assert!(site.after(|| site.write("admin.token", format!("\u{feff}{TOKEN}\r\n{new}\r\n\r\n"))));
+    assert_eq!(statuses(), [200, 200]);
+    assert!(site.after(|| site.write("admin.token", new)));
+    assert_eq!(statuses(), [401, 200]);
+    assert_has(&site.ask(&["top"]), "tidegate");
+    assert!(!site.after(|| site.write("admin.token", [new; 3].join("\n"))));
+}
+
+#[test]
+fn words_that_name_two_callers_reset_neither_until_one_is_chosen() {
+    let keys = keys_file(&[("key", "account = '127.0.0.1'")]);
+    let file = one_limit("rate = '1/h'\nper = 'account'");
+    let site = Site::prepare(Upstream::start(), &file, &[("keys.toml", &keys)]).started();
+    let statuses = || [get("/").bearer("key"), get("/")].map(|request| site.send(&request).status);
+    assert_eq!(statuses(), [200, 200]);
+    let refused = site.admin(&post("/api/reset?limit=limit&value=127.0.0.1", "").bearer(TOKEN));
+    assert_has(
+        &refused.text(),
+        "127.0.0.1 --as anonymous; 127.0.0.1 --as named",
+    );
+    assert_eq!(statuses(), [429, 429]);
+    site.ask(&["reset", "limit", "127.0.0.1", "--as", "named"]);
+    assert_eq!(statuses(), [200, 429]);
+}
+
+#[test]
+fn a_row_whose_value_was_cut_opens_no_other_counter() {
+    let site = Site::start(&format!(
+        "server = {{ trusted_proxies = ['127.0.0.1'], trusted_headers = ['tenant'] }}\n{}",
+        one_limit("rate = '5/h'\nper = 'header:tenant'")
+    ));
+    let tenant = "t".repeat(200);
+    site.send(&get("/").header("Tenant", &tenant));
+    let top = site.ask_json(&["top"]);
+    let shown = top["busiest"][0]["caller"][0].as_str().unwrap();
+    let opened = site.admin(&get(&format!("/api/inspect?limit=limit&value={shown}")).bearer(TOKEN));
+    assert_has(&opened.text(), "too long to keep");
+    assert_has(&site.ask(&["inspect", "limit", &tenant]), "4 of 5");
 }
 
 fn log_lines(site: &Site, name: &str) -> Vec<Value> {

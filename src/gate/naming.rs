@@ -1,0 +1,381 @@
+//! From the values that an operator types to the counters that they may mean.
+//!
+//! The same words can name several counters. `10.9.8.7` may be an anonymous caller or an account, and
+//! two keys may have one name. [`CounterLabel::kind`] tells such counters apart.
+
+use super::Gate;
+use super::counter_key::Subject;
+use super::values::{Values, canonical_or_hash};
+use crate::address::{Address, AddressRange};
+use crate::caller::{AnonymousReason, Caller, Country, Identity, Provenance, Standing, parse_asn};
+use crate::clock::Clock;
+use crate::config::{Limit, Per};
+use crate::counter::Key;
+use crate::index::LimitIndex;
+use crate::message::{Header, Headers, Request};
+use crate::observe::{CounterLabel, Sighting};
+use crate::store::StoreError;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+/// Why a counter could not be inspected or reset. Each message tells the operator what to do.
+#[derive(Debug, thiserror::Error)]
+pub enum InspectError {
+    /// The limit's name, and the names that exist.
+    #[error("there is no limit {0:?}; the limits are {1}")]
+    UnknownLimit(String, String),
+    /// The value, and what is wrong with it.
+    #[error("{0:?}: {1}")]
+    BadValue(String, String),
+    /// There are more or fewer values than the limit's `per` has words.
+    #[error("the limit {limit:?} counts per [{per}]: give one value for each{alternative}")]
+    WrongNumberOfValues {
+        /// The limit's name.
+        limit: String,
+        /// The words of its `per`.
+        per: String,
+        /// What else would do, if anything.
+        alternative: &'static str,
+    },
+    /// The name that was given.
+    #[error("no key is named {0:?}; write NAME or ACCOUNT/NAME, or ACCOUNT/APP for a token")]
+    UnknownKey(String),
+    /// What was given for `--as`.
+    #[error("no such caller counts as {0:?}; leave out --as")]
+    UnknownKind(String),
+    /// A value may be only the start of the caller's, or have had bytes replaced.
+    #[error(
+        "this caller's value was too long to keep, or is not text; give all of it to `tidegate inspect`"
+    )]
+    Abridged,
+    /// A reset of a concurrent limit.
+    #[error("a concurrent limit has nothing to reset: its slots come back as requests end")]
+    NothingToReset,
+    /// A reset of a shared limit that did not reach the store.
+    #[error("the store is down, so nothing was reset")]
+    StoreDown(StoreError),
+}
+
+/// A counter as an operator names it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct CounterQuery {
+    /// The limit's name.
+    pub limit: String,
+    /// One for each word of the limit's `per`, or the address of an anonymous caller.
+    pub values: Vec<String>,
+    /// Which counter is meant, if the values name several.
+    pub kind: Option<String>,
+}
+
+/// A counter, with all that a request would need to be charged to it.
+#[derive(Clone)]
+pub struct NamedCounter {
+    pub(super) limit: LimitIndex,
+    pub(super) caller: Caller,
+    /// Whether the caller's identity is that of a key, or of a token that has been presented.
+    pub(super) has_real_identity: bool,
+    /// Its latest request, if this node has served one lately.
+    pub(super) sighting: Option<Sighting>,
+    pub(super) callee: String,
+    pub(super) values: Values,
+    pub(super) provenance: Provenance,
+    host: String,
+    headers: Vec<(String, String)>,
+}
+
+impl NamedCounter {
+    fn new(limit: LimitIndex, address: Address) -> Self {
+        Self {
+            limit,
+            caller: Caller {
+                address,
+                via_trusted: true,
+                identity: Err(AnonymousReason::Missing),
+            },
+            has_real_identity: false,
+            sighting: None,
+            callee: String::new(),
+            values: Values::default(),
+            provenance: Provenance::default(),
+            host: String::new(),
+            headers: Vec::new(),
+        }
+    }
+
+    /// The headers that its limit counts by.
+    pub(super) fn headers(&self) -> Vec<Header<'_>> {
+        let headers = self.headers.iter();
+        let headers = headers.map(|(name, value)| Header {
+            name,
+            value: value.as_bytes(),
+        });
+        headers.collect()
+    }
+
+    /// A request that would be charged to it.
+    pub(super) fn request<'a>(&'a self, headers: &'a [Header<'a>]) -> Request<'a> {
+        Request {
+            method: "GET",
+            target: "/",
+            host: self.host.as_bytes(),
+            headers: Headers::new(headers),
+            peer: self.caller.address,
+            tls: false,
+            has_body: false,
+        }
+    }
+}
+
+impl Gate {
+    /// Every counter that the query may mean. There is at least one.
+    pub fn counters_named(
+        &self,
+        query: &CounterQuery,
+        clock: &impl Clock,
+    ) -> Result<Vec<NamedCounter>, InspectError> {
+        let limit = self.limit_named(&query.limit)?;
+        let identities = self.identities_named(&query.values, clock);
+        let mut counters = self.counters_for(limit, &query.values, &identities, clock)?;
+        if let Some(kind) = &query.kind {
+            let limit = &self.policy.limits[limit];
+            counters.retain(|counter| self.key_and_label(counter).1.kind(limit) == *kind);
+            if counters.is_empty() {
+                return Err(InspectError::UnknownKind(kind.clone()));
+            }
+        }
+        let is_abridged = query
+            .values
+            .iter()
+            .any(|value| CounterLabel::may_be_abridged(value));
+        if is_abridged && counters.iter().all(|counter| counter.sighting.is_none()) {
+            return Err(InspectError::Abridged);
+        }
+        Ok(counters)
+    }
+
+    /// The keys and the recent tokens that have one of these words as their name or their account.
+    pub(super) fn identities_named(
+        &self,
+        words: &[String],
+        clock: &impl Clock,
+    ) -> Vec<Arc<Identity>> {
+        let is_named = |identity: &Identity| {
+            let has_account = |word: &str| identity.account.as_deref() == Some(word);
+            words
+                .iter()
+                .any(|word| identity.is_called(word) || has_account(word))
+        };
+        let keys = self.policy.credentials.keys.get();
+        let mut found: Vec<_> = keys.iter().filter(|key| is_named(key)).cloned().collect();
+        found.sort_by_cached_key(|key| key.label());
+        found.extend(self.core.activity.identities(is_named, clock));
+        found
+    }
+
+    /// `identities` must hold those that the values name.
+    pub(super) fn counters_for(
+        &self,
+        index: LimitIndex,
+        values: &[String],
+        identities: &[Arc<Identity>],
+        clock: &impl Clock,
+    ) -> Result<Vec<NamedCounter>, InspectError> {
+        let anonymous = self.anonymous_counter(index, values);
+        let named = match self.named_counters(index, values, identities) {
+            Err(error) if anonymous.is_none() => return Err(error),
+            named => named.unwrap_or_default(),
+        };
+        let mut counters = indexmap::IndexMap::new();
+        for mut counter in anonymous.into_iter().chain(named) {
+            let (key, _) = self.key_and_label(&counter);
+            counter.sighting = self.core.activity.sighting(key, clock);
+            // The values do not say which plan the caller has, but its latest request does. The keys
+            // file has the say over a key, since it may have changed since then.
+            if let Some(sighting) = &counter.sighting {
+                counter.caller.address = sighting.caller.address;
+                counter.caller.identity = sighting.caller.identity.clone();
+                if let Ok(identity) = &mut counter.caller.identity
+                    && let Some(current) = self.policy.credentials.keys.get().current(identity)
+                    && current.account == identity.account
+                    && current.app == identity.app
+                {
+                    *identity = current.clone();
+                }
+                counter.has_real_identity = true;
+            }
+            counters.entry(key).or_insert(counter);
+        }
+        Ok(counters.into_values().collect())
+    }
+
+    pub(super) fn key_and_label(&self, counter: &NamedCounter) -> (Key, CounterLabel) {
+        let headers = counter.headers();
+        let subject = Subject {
+            request: &counter.request(&headers),
+            caller: &counter.caller,
+            values: &counter.values,
+            provenance: &counter.provenance,
+        };
+        let (limit, callee) = (counter.limit, &counter.callee);
+        let is_anonymous = subject.is_anonymous(&self.policy.limits[limit]);
+        (
+            self.counter_key(limit, subject, is_anonymous, callee),
+            self.label(limit, subject, is_anonymous, callee),
+        )
+    }
+
+    fn limit_named(&self, name: &str) -> Result<LimitIndex, InspectError> {
+        let names = || self.policy.limits.iter().map(|limit| limit.name.as_str());
+        match names().position(|each| each == name) {
+            Some(position) => Ok(LimitIndex::new(position)),
+            None => Err(InspectError::UnknownLimit(
+                name.into(),
+                names().collect::<Vec<_>>().join(", "),
+            )),
+        }
+    }
+
+    /// An anonymous caller is named by its address, and then by the tool or the model if the limit
+    /// counts by one.
+    fn anonymous_counter(&self, index: LimitIndex, values: &[String]) -> Option<NamedCounter> {
+        let per = &self.policy.limits[index].per;
+        let expected = 1 + usize::from(per.iter().any(Per::is_callee));
+        if !per.iter().any(Per::may_be_absent) || values.len() != expected {
+            return None;
+        }
+        let address = parse_address(&values[0]).ok()?;
+        let mut counter = NamedCounter::new(index, address);
+        counter.provenance = self
+            .policy
+            .server
+            .provenance_of(&Headers::new(&[]), address);
+        counter.callee = values.get(1).cloned().unwrap_or_default();
+        Some(counter)
+    }
+
+    /// The counters of callers who have every value that the limit counts by.
+    fn named_counters(
+        &self,
+        index: LimitIndex,
+        values: &[String],
+        identities: &[Arc<Identity>],
+    ) -> Result<Vec<NamedCounter>, InspectError> {
+        let limit = &self.policy.limits[index];
+        check_number_of_values(limit, values)?;
+        let mut counter = NamedCounter::new(index, Address::UNIX);
+        let mut typed = Identity {
+            account: Some("".into()),
+            ..Identity::default()
+        };
+        let mut key_name = None;
+        for (per, value) in limit.per.iter().zip(values) {
+            match per {
+                Per::Key => key_name = Some(value),
+                Per::Account => typed.account = Some(value.as_str().into()),
+                Per::App => typed.app = value.as_str().into(),
+                Per::Claim(name) => {
+                    let claim = (name.as_str().into(), value.as_str().into());
+                    typed.claims = [&typed.claims[..], &[claim]].concat().into();
+                }
+                _ => self.read_value(&mut counter, per, value)?,
+            }
+        }
+        let with_identity = |identity: Arc<Identity>, is_real| {
+            let mut counter = counter.clone();
+            counter.caller.identity = Ok(identity);
+            counter.has_real_identity = is_real;
+            counter
+        };
+        if let Some(name) = key_name {
+            let keys = identities
+                .iter()
+                .filter(|identity| identity.is_called(name));
+            let mut counters: Vec<_> = keys.map(|key| with_identity(key.clone(), true)).collect();
+            if let Some((account, app)) = name.split_once('/') {
+                (typed.account, typed.app) = (Some(account.into()), app.into());
+                counters.push(with_identity(Arc::new(typed), false));
+            }
+            if counters.is_empty() {
+                return Err(InspectError::UnknownKey(name.clone()));
+            }
+            return Ok(counters);
+        }
+        if !limit.per.iter().any(Per::is_credential) {
+            return Ok(vec![counter]);
+        }
+        // An account has the plan of its keys.
+        let counts_by_app = limit.per.contains(&Per::App);
+        let its_own = identities.iter().find(|identity| {
+            identity.account == typed.account && (!counts_by_app || identity.app == typed.app)
+        });
+        typed.plan = its_own.and_then(|identity| identity.plan.clone());
+        Ok(vec![with_identity(Arc::new(typed), its_own.is_some())])
+    }
+
+    /// Reads a value that is no part of a credential.
+    fn read_value(
+        &self,
+        counter: &mut NamedCounter,
+        per: &Per,
+        value: &str,
+    ) -> Result<(), InspectError> {
+        match per {
+            Per::Address => counter.caller.address = parse_address(value)?,
+            Per::Host => counter.host = value.into(),
+            Per::Asn => counter.provenance.asn = Some(parse_asn(value).map_err(bad(value))?),
+            Per::Country => {
+                counter.provenance.country = Some(Country::parse(value).map_err(bad(value))?)
+            }
+            Per::Crawler => {
+                let mut crawlers = self.policy.server.crawlers.list.iter();
+                let position =
+                    crawlers.position(|crawler| crawler.name.eq_ignore_ascii_case(value));
+                let position = position
+                    .ok_or("write a name under [crawlers]")
+                    .map_err(bad(value))?;
+                counter.provenance.crawler = Some((position as u32, Standing::Verified));
+            }
+            Per::Tool | Per::Model => counter.callee = value.to_lowercase(),
+            Per::Header(name) => counter.headers.push((name.clone(), value.into())),
+            Per::Value(place, _) => {
+                let value = canonical_or_hash(*place, value);
+                counter
+                    .values
+                    .extend(value.map(|value| (per.clone(), value)));
+            }
+            Per::Key | Per::Account | Per::App | Per::Claim(_) => {}
+        }
+        Ok(())
+    }
+}
+
+fn check_number_of_values(limit: &Limit, values: &[String]) -> Result<(), InspectError> {
+    let omits_app = limit.per.last() == Some(&Per::App) && values.len() + 1 == limit.per.len();
+    if values.len() == limit.per.len() || omits_app {
+        return Ok(());
+    }
+    let words: Vec<_> = limit.per.iter().map(Per::to_string).collect();
+    let alternative = if limit.per.iter().any(Per::may_be_absent) {
+        ", or the address of an anonymous caller"
+    } else {
+        ""
+    };
+    Err(InspectError::WrongNumberOfValues {
+        limit: limit.name.clone(),
+        per: words.join(", "),
+        alternative,
+    })
+}
+
+/// An address, or the first of a network.
+pub(super) fn parse_address(text: &str) -> Result<Address, InspectError> {
+    if text == Address::UNIX.to_string() {
+        return Ok(Address::UNIX);
+    }
+    Ok(AddressRange::parse(text).map_err(bad(text))?.first())
+}
+
+/// Makes the error for a value from its remedy.
+fn bad<R: Into<String>>(value: &str) -> impl FnOnce(R) -> InspectError {
+    move |remedy| InspectError::BadValue(value.into(), remedy.into())
+}
