@@ -25,7 +25,7 @@ test-model:
 test-proxies:
 	@scripts/setup test
 	@scripts/setup proxies
-	cargo test --locked --test scenarios -- --ignored deciding::
+	cargo test --locked --test scenarios -- --ignored deciding:: replay_servers::
 
 lint:
 	@scripts/setup test

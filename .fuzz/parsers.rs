@@ -15,7 +15,7 @@ use tidegate::proxy::http1::{
 };
 use tidegate::{mcp, replay, state};
 
-const PARSERS: [fn(&[u8]); 10] = [
+const PARSERS: [fn(&[u8]); 11] = [
     path,
     head,
     response_head,
@@ -23,9 +23,10 @@ const PARSERS: [fn(&[u8]); 10] = [
     mcp_body,
     address_header,
     state_file,
-    log_line,
+    log_lines,
     model_call,
     model_response,
+    log_format,
 ];
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -178,14 +179,44 @@ fn state_file(input: &[u8]) {
     ));
 }
 
-fn log_line(input: &[u8]) {
+fn log_parser(format: Option<replay::LogFormat>) -> replay::Parser {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-        let file =
-            "listeners = [{ address = '127.0.0.1:0' }]\nupstreams.default.servers = 'http://a'";
+        let file = "server.trusted_proxies = ['10.0.0.0/8']
+            listeners = [{ address = '127.0.0.1:0' }]
+            upstreams.default.servers = 'http://a'";
         Policy::parse("".as_ref(), file).unwrap()
     });
-    if let Some(line) = replay::Parser::new(&POLICY).parse(&String::from_utf8_lossy(input)) {
-        assert!(line.request()[1].starts_with(['/', '*']));
+    replay::Parser::new(&POLICY, format)
+}
+
+/// Whether a line is read, and why not, does not depend on the formats and times that the parser
+/// remembers.
+fn check_log(fresh: &replay::Parser, log: &str) {
+    let mut used = fresh.clone();
+    for text in log.split('\n') {
+        let line = used.parse(text);
+        assert_eq!(
+            line.as_ref().err(),
+            fresh.clone().parse(text).as_ref().err()
+        );
+        if let Ok(line) = line {
+            assert!(line.request()[1].starts_with(['/', '*']));
+        }
+    }
+}
+
+/// Every built-in format and wrapper.
+fn log_lines(input: &[u8]) {
+    static PARSER: LazyLock<replay::Parser> = LazyLock::new(|| log_parser(None));
+    check_log(&PARSER, &String::from_utf8_lossy(input));
+}
+
+/// A `log_format`, a NUL byte, and a log.
+fn log_format(input: &[u8]) {
+    let input = String::from_utf8_lossy(input);
+    let (format, log) = input.split_once('\0').unwrap_or((&input, ""));
+    if let Ok(format) = replay::LogFormat::parse(format) {
+        check_log(&log_parser(Some(format)), log);
     }
 }
 

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod customers;
+mod replay;
 
 use common::support::*;
 use common::*;
@@ -236,57 +237,6 @@ fn bodies() {
     row(&["read in eight ways", &small, &medium, &large]);
 }
 
-fn replays() {
-    heading(&[
-        "`replay` on conf/tidegate.toml",
-        "Million lines a second",
-        "Peak MB",
-    ]);
-    for (format, lines, callers) in [
-        ("combined", 1_000_000, 10_000),
-        ("combined", 10_000_000, 10_000),
-        ("combined", 10_000_000, 5_000_000),
-        ("tidegate", 3_000_000, 10_000),
-        ("Caddy", 3_000_000, 10_000),
-    ] {
-        let directory = tempfile::tempdir().unwrap();
-        write_log(&directory.path().join("log"), format, lines, callers);
-        let mut command = tool(&["time", "-f", "peak %M", binary(), "replay", "--json", "-c"]);
-        command
-            .arg(repository("conf/tidegate.toml"))
-            .arg(directory.path().join("log"));
-        let mut report = String::new();
-        let taken = median(
-            (0..3)
-                .map(|_| {
-                    seconds(|| {
-                        report = command
-                            .output()
-                            .map(|ran| {
-                                String::from_utf8([ran.stdout, ran.stderr].concat()).unwrap()
-                            })
-                            .unwrap()
-                    })
-                })
-                .collect(),
-        );
-        assert_has(&report, &format!("\"requests\": {lines},"));
-        let peak = report
-            .rsplit("peak ")
-            .next()
-            .unwrap()
-            .trim()
-            .parse::<u64>()
-            .unwrap()
-            / 1000;
-        row(&[
-            &format!("{format}, {lines} lines of {callers} callers"),
-            &format!("{:.2}", lines as f64 / taken / 1e6),
-            &peak.to_string(),
-        ]);
-    }
-}
-
 fn main() {
     let parts: [(&str, fn()); 6] = [
         ("scale: loading", loading),
@@ -294,7 +244,7 @@ fn main() {
         ("scale: sources", customers::sources),
         ("scale: usage", customers::usage),
         ("scale: bodies", bodies),
-        ("scale: replay", replays),
+        ("scale: replay", replay::formats),
     ];
     parts
         .into_iter()

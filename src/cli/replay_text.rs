@@ -19,6 +19,12 @@ pub(super) fn replay(report: &Report) -> String {
         report.until,
         with_percentage(report.refused, report.requests)
     );
+    if report.skipped > 0 {
+        out += &format!(
+            "Skipped {} of other messages, such as errors.\n",
+            counted(report.skipped, "line")
+        );
+    }
     if let Some(first) = &report.first_unreadable {
         out += &format!(
             "{} could not be read. The first is {}\n",

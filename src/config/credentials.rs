@@ -104,7 +104,7 @@ impl Credentials {
     }
 
     /// Whether a header, named in lower case, may hold a credential.
-    pub(super) fn may_be_in(&self, header: &str) -> bool {
+    pub(crate) fn may_be_in(&self, header: &str) -> bool {
         let is_usual = matches!(
             header,
             "authorization" | "proxy-authorization" | "cookie" | "x-api-key"

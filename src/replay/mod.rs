@@ -1,14 +1,25 @@
 //! Runs access logs through the real gate, on the logs' own clock.
 
 mod bans;
+mod context;
+mod escapes;
+mod json;
 mod line;
+mod log_format;
 mod models;
+mod parser;
+mod pattern;
 mod reader;
 mod report;
+mod text;
+mod time;
+mod variables;
 mod visitors;
+mod wrappers;
 
 pub use bans::Banned;
-pub use line::Parser;
+pub use log_format::LogFormat;
+pub use parser::Parser;
 pub use reader::Input;
 pub use report::{LimitReport, Report};
 
@@ -17,9 +28,9 @@ use crate::config::Policy;
 use crate::gate::{Gate, Verdict};
 use crate::message::{Header, Headers, Request};
 use crate::observe::Outcome;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures_util::FutureExt;
-use line::{Format, Line};
+use line::Line;
 use reader::Merged;
 use report::Tallies;
 use smallvec::SmallVec;
@@ -30,9 +41,15 @@ const ONE_CALL: &[u8] = br#"{"method":"tools/call"}"#;
 /// The virtual clock holds this much. A line from further on is taken to be at its end.
 const MAX_LOG_SPAN: Span = crate::counter::MAX_PERIOD.times(30);
 
-/// `progress` hears now and then how many lines have been replayed.
-pub fn replay(policy: Policy, inputs: Vec<Input>, mut progress: impl FnMut(u64)) -> Result<Report> {
-    let mut lines = Merged::start(inputs, &policy);
+/// With a `format`, the logs are read in that one alone. `progress` hears now and then how many lines
+/// have been replayed.
+pub fn replay(
+    policy: Policy,
+    inputs: Vec<Input>,
+    format: Option<LogFormat>,
+    mut progress: impl FnMut(u64),
+) -> Result<Report> {
+    let mut lines = Merged::start(inputs, &Parser::new(&policy, format));
     let gate = Arc::new(Gate::offline(policy)?);
     let (clock, mut tallies, mut start) =
         (VirtualClock::default(), Tallies::new(&gate.policy), None);
@@ -50,15 +67,16 @@ pub fn replay(policy: Policy, inputs: Vec<Input>, mut progress: impl FnMut(u64))
             progress(tallies.requests);
         }
     }
-    let unreadable = lines.unreadable();
-    match (start, &unreadable.first) {
-        (Some(start), _) => Ok(tallies.report(&gate.policy, start..latest, unreadable)),
-        (None, Some(first)) => {
-            anyhow::bail!(
-                "no line is UTF-8 text, ended by LF or CRLF, in a format of nginx, Apache, Caddy or tidegate; the first is {first}"
-            )
+    let left_out = lines.left_out();
+    if let Some(start) = start {
+        return Ok(tallies.report(&gate.policy, start..latest, left_out));
+    }
+    match left_out.first_unreadable {
+        Some(first) => bail!("no request could be read. The first unreadable line is {first}"),
+        None if left_out.skipped > 0 => {
+            bail!("the log has messages, such as errors, but no requests; give an access log")
         }
-        (None, None) => anyhow::bail!("the log is empty"),
+        None => bail!("the log is empty"),
     }
 }
 
@@ -76,7 +94,7 @@ fn replay_line(gate: &Arc<Gate>, line: &Line, clock: &VirtualClock, tallies: &mu
     let [method, target, host] = line.request();
     let header_lines = lines(details.map_or(&[], |details| &details.headers));
     let body = match details.and_then(|details| details.body.as_deref()) {
-        None if line.format != Format::Tidegate && method == "POST" => ONE_CALL,
+        None if !line.is_own && method == "POST" => ONE_CALL,
         body => body.unwrap_or_default(),
     };
     let request = Request {
@@ -89,7 +107,7 @@ fn replay_line(gate: &Arc<Gate>, line: &Line, clock: &VirtualClock, tallies: &mu
         has_body: !body.is_empty(),
     };
     let mut planned = gate.clone().plan(&request, clock);
-    if let Some(details) = details.filter(|_| line.format == Format::Tidegate) {
+    if let Some(details) = details.filter(|_| line.is_own) {
         planned.assume(&details.identities);
         planned.assume_values(&details.values);
         if let Some((model, tokens)) = &details.model_call {

@@ -4,9 +4,9 @@
 //! and rotated files may be given in any order. Each log's lines are therefore held back for a
 //! minute of log time and sorted, and the logs are then merged.
 
-use super::line::{Line, Parser};
+use super::line::{Line, LineError};
+use super::parser::Parser;
 use crate::clock::{MINUTE, Span, WallTime};
-use crate::config::Policy;
 use anyhow::{Context, Result};
 use bstr::ByteSlice;
 use std::io::{self, BufRead, BufReader, Read};
@@ -34,13 +34,15 @@ pub struct Input {
     pub bytes: Box<dyn Read + Send>,
 }
 
-/// The lines that are in no known format.
+/// The lines that gave no request. Blank lines are not counted.
 #[derive(Default)]
-pub(super) struct Unreadable {
-    /// How many there are. Blank lines are not counted.
-    pub count: u64,
-    /// The start of the first one, after its file name and line number.
-    pub first: Option<String>,
+pub(super) struct LeftOut {
+    /// How many are other messages of a server.
+    pub skipped: u64,
+    /// How many could not be read.
+    pub unreadable: u64,
+    /// The file name, line number, start and error of the first that could not be read.
+    pub first_unreadable: Option<String>,
 }
 
 /// The result of parsing one block.
@@ -49,8 +51,9 @@ struct Batch {
     lines: Vec<Line>,
     /// How many lines the block had, including blank and unreadable ones.
     line_count: u64,
+    skipped: u64,
     unreadable: u64,
-    /// The line number within the block, and the start of the text.
+    /// The line number within the block, and what to say of the line.
     first_unreadable: Option<(u64, String)>,
 }
 
@@ -69,7 +72,7 @@ struct Log {
     /// How far the log has got. It is the median time of the latest batch, so that one line with a
     /// wrong time cannot move it.
     reached: WallTime,
-    unreadable: Unreadable,
+    left_out: LeftOut,
 }
 
 /// The lines of several logs, in order of time.
@@ -82,8 +85,10 @@ pub(super) struct Merged {
 
 impl Merged {
     /// Starts to read and parse every input in the background.
-    pub fn start(inputs: Vec<Input>, policy: &Policy) -> Self {
-        let logs = inputs.into_iter().map(|input| Log::start(input, policy));
+    pub fn start(inputs: Vec<Input>, parser: &Parser) -> Self {
+        let logs = inputs
+            .into_iter()
+            .map(|input| Log::start(input, parser.clone()));
         Self {
             logs: logs.collect(),
             lead: None,
@@ -120,28 +125,28 @@ impl Merged {
         Ok(heads.first().map(|&(_, index)| (index, runner_up)))
     }
 
-    /// The unreadable lines of all the logs together.
-    pub fn unreadable(self) -> Unreadable {
-        let mut total = Unreadable::default();
+    /// The lines that were left out of all the logs together.
+    pub fn left_out(self) -> LeftOut {
+        let mut total = LeftOut::default();
         for log in self.logs {
-            total.add(log.unreadable);
+            total.add(log.left_out);
         }
         total
     }
 }
 
-impl Unreadable {
+impl LeftOut {
     fn add(&mut self, later: Self) {
-        self.count += later.count;
-        if self.first.is_none() {
-            self.first = later.first;
+        self.skipped += later.skipped;
+        self.unreadable += later.unreadable;
+        if self.first_unreadable.is_none() {
+            self.first_unreadable = later.first_unreadable;
         }
     }
 }
 
 impl Log {
-    fn start(input: Input, policy: &Policy) -> Self {
-        let parser = Parser::new(policy);
+    fn start(input: Input, parser: Parser) -> Self {
         let (sender, batches) = sync_channel(BLOCKS_AHEAD);
         std::thread::spawn(move || {
             if let Err(error) = read(input.bytes, &parser, &sender) {
@@ -156,7 +161,7 @@ impl Log {
             lines: Vec::new(),
             next: 0,
             reached: WallTime::ZERO,
-            unreadable: Unreadable::default(),
+            left_out: LeftOut::default(),
         }
     }
 
@@ -185,10 +190,11 @@ impl Log {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         let first = batch
             .first_unreadable
-            .map(|(number, text)| format!("{}:{}: {text:?}", self.name, self.lines_read + number));
-        self.unreadable.add(Unreadable {
-            count: batch.unreadable,
-            first,
+            .map(|(number, text)| format!("{}:{}: {text}", self.name, self.lines_read + number));
+        self.left_out.add(LeftOut {
+            skipped: batch.skipped,
+            unreadable: batch.unreadable,
+            first_unreadable: first,
         });
         self.lines_read += batch.line_count;
         self.merge(batch.lines);
@@ -253,18 +259,24 @@ fn parse(block: &[u8], mut parser: Parser) -> Batch {
         lines: Vec::with_capacity(block.len() / 128),
         ..Batch::default()
     };
-    for line in ByteSlice::lines(block) {
+    let block = block.to_str_lossy();
+    let mut rest = &*block;
+    while !rest.is_empty() {
+        let length = memchr::memchr(b'\n', rest.as_bytes()).map_or(rest.len(), |at| at + 1);
+        let text = rest[..length].trim_start_matches('\u{feff}').trim_ascii();
+        rest = &rest[length..];
         batch.line_count += 1;
-        let text = line.to_str_lossy();
-        let text = text.trim_start_matches('\u{feff}').trim_ascii();
+        if text.is_empty() {
+            continue;
+        }
         match parser.parse(text) {
-            Some(line) => batch.lines.push(line),
-            None if text.is_empty() => {}
-            None => {
+            Ok(line) => batch.lines.push(line),
+            Err(LineError::OtherMessage) => batch.skipped += 1,
+            Err(error) => {
                 batch.unreadable += 1;
                 if batch.first_unreadable.is_none() {
-                    let start = &text[..text.floor_char_boundary(MAX_SHOWN_LENGTH)];
-                    batch.first_unreadable = Some((batch.line_count, start.into()));
+                    let description = describe(text, error, &parser);
+                    batch.first_unreadable = Some((batch.line_count, description));
                 }
             }
         }
@@ -273,9 +285,23 @@ fn parse(block: &[u8], mut parser: Parser) -> Batch {
     batch
 }
 
+/// Why a line is unreadable, and how it starts.
+fn describe(text: &str, mut error: LineError, parser: &Parser) -> String {
+    let is_cut = text.len() as u64 >= MAX_LINE_LENGTH;
+    if is_cut && !matches!(error, LineError::CarriageReturn | LineError::Binary) {
+        error = LineError::TooLong;
+    }
+    if parser.may_see_secrets() {
+        return error.to_string();
+    }
+    let start = &text[..text.floor_char_boundary(MAX_SHOWN_LENGTH)];
+    format!("{error}: {start:?}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Policy;
 
     fn input(name: &str, seconds: &[u32], tail: &str) -> Input {
         let line = |second| {
@@ -299,14 +325,15 @@ mod tests {
             input("a", &[5, 1, 3], "\nbad\n"),
             input("b", &[4, 2], "worse"),
         ];
-        let mut merged = Merged::start(inputs, &policy);
+        let mut merged = Merged::start(inputs, &Parser::new(&policy, None));
         let mut seconds = Vec::new();
         while let Some(line) = merged.next().unwrap() {
             seconds.push(line.time.unix_seconds());
         }
         assert_eq!(seconds, [1, 2, 3, 4, 5]);
-        let unreadable = merged.unreadable();
-        assert_eq!(unreadable.count, 2);
-        assert_eq!(unreadable.first.unwrap(), "a:5: \"bad\"");
+        let left_out = merged.left_out();
+        assert_eq!(left_out.unreadable, 2);
+        let expected = format!("a:5: {}: \"bad\"", LineError::UnknownFormat);
+        assert_eq!(left_out.first_unreadable, Some(expected));
     }
 }

@@ -4,9 +4,9 @@
 //! gives the histogram of peaks, and the settings that would have spared nearly every caller.
 
 use super::bans::{BanTally, Banned};
-use super::line::{Format, Line};
+use super::line::Line;
 use super::models::{ModelReport, ModelTallies};
-use super::reader::Unreadable;
+use super::reader::LeftOut;
 use super::visitors::{CrawlerReport, NetworkReport, Visitors};
 use crate::clock::{MonoTime, WallTime};
 use crate::config::{Allowance, Limit, Per, Policy};
@@ -39,9 +39,11 @@ pub struct Report {
     pub requests: u64,
     /// The requests that would have been refused.
     pub refused: u64,
-    /// The lines that are in no known format.
+    /// The lines that are other messages of a server, such as its errors.
+    pub skipped: u64,
+    /// The lines that could not be read.
     pub unreadable: u64,
-    /// The first of those, with its file name and line number.
+    /// The first of those, with its file name, its line number and the cause.
     pub first_unreadable: Option<String>,
     /// The time of the first request, in RFC 3339.
     pub from: String,
@@ -161,7 +163,13 @@ pub(super) struct Tallies {
     /// Whether any line was logged by a server other than tidegate.
     has_foreign_lines: bool,
     has_whole_seconds: bool,
+    lacks_zones: bool,
     lacks_hosts: bool,
+    has_addresses_from_headers: bool,
+    /// Whether any line has a status.
+    has_statuses: bool,
+    /// The headers that rules look at, and that no line has had so far.
+    unseen_headers: Vec<String>,
     /// The requests from private addresses.
     from_private: u64,
 }
@@ -183,7 +191,11 @@ impl Tallies {
             visitors: Visitors::default(),
             has_foreign_lines: false,
             has_whole_seconds: false,
+            lacks_zones: false,
             lacks_hosts: false,
+            has_addresses_from_headers: false,
+            has_statuses: false,
+            unseen_headers: policy.logged_headers.iter().cloned().collect(),
             from_private: 0,
         }
     }
@@ -199,8 +211,15 @@ impl Tallies {
     ) {
         self.requests += 1;
         self.refused += u64::from(is_refused);
-        self.has_foreign_lines |= line.format != Format::Tidegate;
-        self.has_whole_seconds |= line.format == Format::Common;
+        self.has_foreign_lines |= !line.is_own;
+        self.has_whole_seconds |= line.has_whole_seconds;
+        self.lacks_zones |= line.lacks_zone;
+        self.has_addresses_from_headers |= line.is_address_from_header;
+        self.has_statuses |= line.status != 0;
+        if line.details.is_some() {
+            self.unseen_headers
+                .retain(|name| request.headers.named(name).next().is_none());
+        }
         self.from_private += u64::from(ticket.caller().address.is_private());
         self.lacks_hosts |= request.host.is_empty();
         if ticket.gate().policy.server.knows_provenance() {
@@ -234,7 +253,7 @@ impl Tallies {
     }
 
     /// Finishes the report. `times` runs from the first request to the last.
-    pub fn report(self, policy: &Policy, times: Range<WallTime>, unreadable: Unreadable) -> Report {
+    pub fn report(self, policy: &Policy, times: Range<WallTime>, left_out: LeftOut) -> Report {
         let caveats = self.caveats(policy);
         let mut limits = Vec::new();
         for (limit, tiers) in policy.limits.iter().zip(self.limits) {
@@ -256,8 +275,9 @@ impl Tallies {
             networks,
             requests: self.requests,
             refused: self.refused,
-            unreadable: unreadable.count,
-            first_unreadable: unreadable.first,
+            skipped: left_out.skipped,
+            unreadable: left_out.unreadable,
+            first_unreadable: left_out.first_unreadable,
             from: timestamp(times.start),
             until: timestamp(times.end),
             limits,
@@ -271,6 +291,10 @@ impl Tallies {
         let late = format!(
             "{} lines were too far out of order, and were taken as later than they say.",
             self.late
+        );
+        let unseen_headers = format!(
+            "Rules look at headers that no line has: {}.",
+            self.unseen_headers.join(", ")
         );
         let caveats = [
             (
@@ -286,8 +310,20 @@ impl Tallies {
                 "These logs hold no `cost_header`, so each request has its route's cost.",
             ),
             (
-                self.has_whole_seconds && !policy.logged_headers.is_empty(),
-                "The combined format holds no header but Referer and User-Agent, so rules on others never match.",
+                self.has_foreign_lines && !self.unseen_headers.is_empty(),
+                &unseen_headers,
+            ),
+            (
+                self.has_foreign_lines && !self.has_statuses,
+                "No line has a status, so `count_status` refunds nothing.",
+            ),
+            (
+                self.has_addresses_from_headers,
+                "Some callers are known only from a header such as X-Forwarded-For, which they can forge unless your proxy sets it.",
+            ),
+            (
+                self.lacks_zones,
+                "Some times name no time zone, and are taken as UTC.",
             ),
             (
                 self.has_whole_seconds && any_limit(&|limit| limit.algorithm == Algorithm::Smooth),

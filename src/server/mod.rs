@@ -263,7 +263,7 @@ impl StopSignals {
 }
 
 /// Each connection takes a file descriptor, and the usual soft limit is only 1024.
-fn raise_descriptor_limit() {
+pub(crate) fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     let limit = Rlimit {

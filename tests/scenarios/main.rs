@@ -40,6 +40,7 @@ mod readings;
 mod real_model;
 mod reload;
 mod replay;
+mod replay_servers;
 mod restarts;
 mod routes;
 mod saving;

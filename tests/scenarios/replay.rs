@@ -6,13 +6,25 @@ use rand::prelude::*;
 use serde_json::{Value, json};
 use std::io::Write;
 
-fn replay(site: &Site, logs: &[&str]) -> Value {
+pub fn replay(site: &Site, logs: &[&str]) -> Value {
     serde_json::from_str(&output(
         site.command(&["replay", "--json"])
             .args(logs)
             .current_dir(site.path("")),
     ))
     .unwrap()
+}
+
+/// The error of a replay that fails.
+fn failure(site: &Site, arguments: &[&str]) -> String {
+    let mut command = site.command(&["replay"]);
+    let ran = command
+        .args(arguments)
+        .current_dir(site.path(""))
+        .output()
+        .unwrap();
+    assert!(!ran.status.success());
+    String::from_utf8(ran.stderr).unwrap()
 }
 
 fn combined(address: &str, second: u32) -> String {
@@ -233,24 +245,79 @@ fn unreadable_lines_are_counted_and_a_log_of_nothing_else_is_an_error() {
         &report["caveats"].to_string(),
         "list them in `trusted_proxies`",
     );
-    for log in [
-        noise,
-        combined("10.0.0.1", 0)
-            .repeat(3)
-            .replace('\n', "\r")
-            .as_bytes(),
+    let line = combined("10.0.0.1", 0);
+    let utf16 = line.encode_utf16().flat_map(u16::to_le_bytes);
+    for (log, cause) in [
+        (noise.into(), "noise:1: its request has no HTTP method"),
+        (line.repeat(3).replace('\n', "\r").into(), "with CR alone"),
+        (utf16.collect(), "UTF-16"),
+        (
+            line.replace("Jan", "Foo").into(),
+            "its time is in no known format",
+        ),
+        (
+            combined("203.0.113.5, 10.0.0.1", 0).into(),
+            "`trusted_proxies`",
+        ),
+        (b"10.0.0.1 GET /".into(), "give --log-format"),
+        (vec![b'x'; 3 << 20], "longer than 1 MiB"),
+        (
+            b"2027/01/02 09:00:00 [error] 7#7: failed".into(),
+            "give an access log",
+        ),
     ] {
         site.write("noise", log);
-        let failed = site
-            .command(&["replay"])
-            .arg(site.path("noise"))
-            .output()
-            .unwrap();
-        assert!(!failed.status.success());
-        assert_has(
-            &String::from_utf8_lossy(&failed.stderr),
-            "no line is UTF-8 text, ended by LF or CRLF, in a format",
-        );
+        let error = failure(&site, &["noise"]);
+        assert_has(&error, cause);
+        assert_eq!(error.contains("UTF-8"), cause == "UTF-16", "{error}");
+    }
+}
+
+#[test]
+fn a_log_format_that_does_not_fit_says_where_and_quotes_no_credential() {
+    let site = Site::prepare(Upstream::start(), &one_limit("rate = '2/min'"), &[]);
+    site.write("log", "s3cret ::1 1798880400.000 \"GET / HTTP/1.1\" OK");
+    let error = |format| failure(&site, &["--log-format", format, "log"]);
+    let mismatch = error(r#"$http_x_api_key $remote_addr $msec "$request" $status"#);
+    assert_has(
+        &mismatch,
+        "log:1: it stops matching --log-format at `\" $status`",
+    );
+    assert!(!mismatch.contains("s3cret"), "{mismatch}");
+    assert_has(&error("$remote_addr $request"), "it lacks the time");
+    assert_has(&error("@absent"), "cannot read absent");
+}
+
+#[test]
+fn requests_to_aws_and_envoy_count_when_they_began() {
+    let file = one_limit("rate = '1/10s'\nunless.header = 'x-internal'");
+    let site = Site::prepare(Upstream::start(), &file, &[]);
+    // All three begin within three seconds, and end 20 seconds apart.
+    let log = |line: &dyn Fn(&str, &str) -> String| {
+        let time = |second| format!("2027-01-02T09:00:{second:02}.100000Z");
+        let lines = (0..3).map(|index| line(&time(index), &time(20 * index + 1)) + "\n");
+        lines.collect::<String>()
+    };
+    let aws = r#"203.0.113.5:4000 10.0.0.9:80 0.0 1.0 0.0 200 200 9 9 "GET https://a.test:443/ HTTP/1.1" "curl" - -"#;
+    let envoy =
+        r#""GET / HTTP/2" 200 - 0 9 1000 999 "203.0.113.5" "curl" "id" "a.test" "10.0.0.9:80""#;
+    site.write(
+        "alb",
+        log(&|start, end| {
+            format!(
+                r#"https {end} app/lb/1 {aws} arn:tg "Root=1" "a.test" "-" 0 {start} "forward""#
+            )
+        }),
+    );
+    site.write("classic", log(&|start, _| format!("{start} lb {aws}")));
+    site.write("envoy", log(&|start, _| format!("[{start}] {envoy}")));
+    for name in ["alb", "classic", "envoy"] {
+        let report = replay(&site, &[name]);
+        let expected = json!([{ "caller": ["203.0.113.5"], "refused": 2 }]);
+        assert_eq!(report["limits"][0]["most_refused"], expected, "{name}");
+        let caveats = report["caveats"].to_string();
+        assert_has(&caveats, "headers that no line has: x-internal.");
+        assert_eq!(caveats.contains("they can forge"), name == "envoy");
     }
 }
 

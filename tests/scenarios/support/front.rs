@@ -1,4 +1,4 @@
-//! A real nginx, Traefik or Caddy, on what `tidegate snippet` printed.
+//! A real nginx, Traefik, Caddy or HAProxy, on what `tidegate snippet` printed or on a test's settings.
 
 use super::{Process, free_port, output, tool, wait_for_port};
 use std::net::SocketAddr;
@@ -20,9 +20,14 @@ impl Front {
         edit: impl FnOnce(String) -> String,
         prefix: &[&str],
     ) -> Self {
-        let (port, directory) = (free_port(), tempfile::tempdir().unwrap());
+        let port = free_port();
         let text = edit(output(snippet.args(["--port", &port.to_string()])));
-        let mut command = tool(&[prefix, &[proxy]].concat());
+        Self::launch(proxy, tool(&[prefix, &[proxy]].concat()), port, &text)
+    }
+
+    /// Runs `command`, which is that proxy, on the settings in `text`. They make it listen on `port`.
+    pub fn launch(proxy: &str, mut command: Command, port: u16, text: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
         let write =
             |name: &str, text: &str| std::fs::write(directory.path().join(name), text).unwrap();
         match proxy {
@@ -38,6 +43,10 @@ impl Front {
                     ),
                 );
                 command.args(["-e", "stderr", "-p", ".", "-c", "nginx.conf"]);
+            }
+            "haproxy" => {
+                write("haproxy.cfg", &format!("{text}\n"));
+                command.args(["-db", "-f", "haproxy.cfg"]);
             }
             "caddy" => {
                 write(
