@@ -339,6 +339,6 @@ fn a_log_format_that_cannot_be_used_says_why() {
 #[test]
 fn a_line_that_could_be_split_in_countless_ways_is_given_up() {
     let mut parser = parser("", Some("$a $b $c $d $e $f $remote_addr $msec $request"));
-    let error = parser.parse(&"x ".repeat(100_000)).unwrap_err();
+    let error = parser.parse(&"x1 ".repeat(100_000)).unwrap_err();
     assert_eq!(error, LineError::Mismatch("` $msec`".into()));
 }

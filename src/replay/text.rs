@@ -131,7 +131,8 @@ fn start_time(values: &Values, context: &mut Context) -> Result<LoggedTime, Line
 /// be the caller: `$host $remote_addr` and `$remote_addr $http_x_forwarded_for` can look alike.
 fn check_presumptions(values: &Values, caller: Address) -> Result<(), LineError> {
     if let Some(host) = values.get(Field::PresumedHost) {
-        if host.contains(',') || is_timestamp(host) {
+        // It is then the start of a list, or a wrapper's prefix.
+        if host.contains([',', '/']) || is_timestamp(host) {
             return Err(LineError::UnknownFormat);
         }
         if host.parse::<IpAddr>().is_ok_and(|ip| caller != ip.into()) {

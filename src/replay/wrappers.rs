@@ -8,6 +8,7 @@ const LEVELS: [&str; 18] = [
     "trace", "debug", "info", "notice", "warn", "warning", "error", "crit", "critical", "alert",
     "emerg", "fatal", "panic", "trc", "dbg", "inf", "wrn", "err",
 ];
+const RESET_COLOUR: &str = "\x1b[0m";
 /// A message names its level within this many bytes.
 const MAX_LEVEL_OFFSET: usize = 80;
 
@@ -37,7 +38,7 @@ pub(super) fn strip_prefix(line: &str) -> Option<&str> {
     } else {
         // Docker Compose writes the container's name and a bar, perhaps in colour.
         let rest = rest.strip_prefix('|')?;
-        rest.strip_prefix("\x1b[0m").unwrap_or(rest)
+        rest.strip_prefix(RESET_COLOUR).unwrap_or(rest)
     };
     Some(rest.trim_ascii_start())
 }
@@ -93,9 +94,16 @@ pub(super) fn is_message(line: &str) -> bool {
     let words = start.split([' ', '\t', '\x1b', '[', ']', ':', '=']);
     words.map(strip_colour).any(is_level)
         || is_haproxy_connection_error(line)
+        || is_prose(line)
         // These are the notes of journalctl, and of the start script in nginx's image.
         || line.starts_with("-- ")
         || line.split(' ').next().is_some_and(|word| word.ends_with(".sh:"))
+}
+
+/// Whether it continues a message of several lines, as in Traefik's greeting. A request's line has
+/// a time, and so has digits.
+fn is_prose(line: &str) -> bool {
+    line == RESET_COLOUR || line.contains(' ') && !line.bytes().any(|byte| byte.is_ascii_digit())
 }
 
 /// Strips what is left of a colour code, such as `32m`, once the line has been split.

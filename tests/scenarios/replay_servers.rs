@@ -200,7 +200,8 @@ fn traefik_logs_give_what_was_sent() {
         ("common", &["forwarded"][..]),
         ("json", &["agent", "forwarded", "host"]),
     ] {
-        let mut command = tool(&["traefik", "--log.format=json"]);
+        let mut command = tool(&["traefik"]);
+        command.arg(format!("--log.format={format}"));
         command.arg(format!("--accesslog.format={format}"));
         command.arg(format!(
             "--entryPoints.web.forwardedHeaders.trustedIPs={PROXY}"
