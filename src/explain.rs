@@ -8,11 +8,13 @@ use crate::identity::Authority;
 use crate::index::RouteIndex;
 use crate::llm::Tokens;
 use crate::matching::{HostName, Router, Rule, Spelling};
-use crate::message::Request;
+use crate::message::{Header, Request};
 use crate::observe::Outcome;
 use crate::proxy::http1::{MAX_HEADER_LINES, RequestHead};
-use anyhow::{Result, anyhow, ensure};
+use crate::reply::Problem;
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 #[derive(Debug, Serialize)]
@@ -84,6 +86,21 @@ pub fn head(method: &str, url: &str, headers: &[String], body: usize) -> Result<
     Ok(head)
 }
 
+/// Parses a head as the proxy would. `lines` is room for its headers.
+pub fn request<'a>(
+    head: &'a [u8],
+    lines: &'a mut [MaybeUninit<Header<'a>>],
+    policy: &Policy,
+    peer: Address,
+) -> Result<Request<'a>> {
+    match RequestHead::parse(head, lines, policy.bounds.head, peer, false) {
+        Ok(parsed) => Ok(parsed.request),
+        Err(Problem { status, detail, .. }) => {
+            bail!("tidegate would respond with {status}: {detail}")
+        }
+    }
+}
+
 /// `head` is the request's head in HTTP/1.1. A token is checked for real; no count is touched.
 pub async fn explain(
     policy: Policy,
@@ -93,22 +110,7 @@ pub async fn explain(
     clock: &impl Clock,
 ) -> Result<Explanation> {
     let mut lines = Vec::with_capacity(MAX_HEADER_LINES);
-    let parsed = RequestHead::parse(
-        head,
-        lines.spare_capacity_mut(),
-        policy.bounds.head,
-        peer,
-        false,
-    );
-    let request = parsed
-        .map_err(|problem| {
-            anyhow!(
-                "tidegate would respond with {}: {}",
-                problem.status,
-                problem.detail
-            )
-        })?
-        .request;
+    let request = request(head, lines.spare_capacity_mut(), &policy, peer)?;
     let mut gate = Gate::offline(policy)?;
     gate.services.authority =
         Authority::new(&gate.policy.credentials, None, None, &gate.core.metrics)?;

@@ -58,7 +58,7 @@ impl Demo {
 
         start_upstream(upstream)?;
         let (policy, source) = load_with_source(&path)?;
-        let _log = start_logging();
+        let _log = start_logging(policy.server.log_level);
         server::run(policy, Some(source), sockets, |addresses| {
             // The demo still works if nobody reads its output.
             let _ = print(&guide(addresses, &path, &key, &token));

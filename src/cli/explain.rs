@@ -3,6 +3,7 @@
 use super::{ReportArgs, show};
 use crate::address::AddressRange;
 use crate::clock::{MonoTime, SystemClock};
+use crate::config::USUAL_PEER;
 use crate::explain;
 use anyhow::{Context, Result};
 
@@ -18,7 +19,7 @@ pub(super) struct Explain {
     #[arg(short = 'H', long = "header")]
     headers: Vec<String>,
     /// The peer's address
-    #[arg(long, value_name = "ADDR", default_value = "203.0.113.1", value_parser = AddressRange::parse)]
+    #[arg(long, value_name = "ADDR", default_value = USUAL_PEER, value_parser = AddressRange::parse)]
     from: AddressRange,
     /// The body, or @FILE
     #[arg(short = 'd', long = "data", value_name = "BODY")]

@@ -43,8 +43,8 @@ enum Command {
     Demo(demo::Demo),
     /// Run the proxy in the foreground, from a file or with one limit per address
     Run(run::Run),
-    /// Report every error in a file, with its line and how to fix it
-    Check(ReportArgs),
+    /// Report every error in a file, with its line and how to fix it, and run its tests
+    Check(check::Check),
     /// Make an API key, and print its entry for the keys file
     Key(key::Key),
     /// Show the route, the caller and the limits of a request, and why
@@ -194,7 +194,7 @@ fn execute(command: Command) -> Result<()> {
     match command {
         Command::Demo(demo) => demo.run(),
         Command::Run(run) => run.run(),
-        Command::Check(report) => check::check(&report),
+        Command::Check(check) => check.run(),
         Command::Key(key) => key.run(),
         Command::Explain(explain) => explain.run(),
         Command::Replay(replay) => replay.run(),

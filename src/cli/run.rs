@@ -43,7 +43,7 @@ impl Run {
                 (policy, Some(source))
             }
         };
-        let _log = start_logging();
+        let _log = start_logging(policy.server.log_level);
         server::run(policy, source, sockets, |_| {})
     }
 

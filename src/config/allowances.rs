@@ -173,7 +173,7 @@ fn location_of(
     }))
 }
 
-/// Adds the overrides in the text of an included source.
+/// Adds the overrides in the text of a list.
 fn add_listed(overrides: &mut Overrides, text: &str, rates: &mut Rates, source: &Source) {
     let keep = |entry: Spanned<file::Override>, _: &Source| Some(entry);
     for entry in entries::read::<file::OverridesFile, _>(source, text, keep) {
@@ -199,7 +199,15 @@ fn add_override(
     let allowance =
         rates.rate_or_concurrent(&entry.rate, &entry.concurrent, burst, &entry.span, source);
     let until = text(&entry.until).and_then(|time| source.read(&time, moment));
-    let names = [&entry.account, &entry.app, &entry.key].map(|name| name.clone().map(Into::into));
+    let names =
+        [&entry.account, &entry.app, &entry.key].map(|name| name.clone().map(Box::<str>::from));
+    // An empty account would stand for every credential that has none.
+    if source.is_list() && names.iter().flatten().any(|name| name.trim().is_empty()) {
+        return source.report_value(
+            entry,
+            "an override's `account`, `app` or `key` is empty: write its name",
+        );
+    }
     let target = match (names, !entry.addresses.is_empty()) {
         ([Some(account), None, None], false) => Target::Account(account),
         ([None, Some(app), None], false) => Target::App(app),

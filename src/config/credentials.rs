@@ -129,8 +129,12 @@ pub(super) fn compile(file: &file::Credentials, source: &Source, files: &mut Fil
         ],
     };
     let keys = file.keys_file.as_ref().map(|key| {
+        let location = location::of(key);
+        if location.file.iter().any(|path| source.excuses_file(path)) {
+            return None;
+        }
         location::read(
-            &location::of(key),
+            &location,
             Need::ForReadiness,
             source,
             files,

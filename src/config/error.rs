@@ -3,7 +3,8 @@
 //! Each has its file and line, and a message that says how to fix it. Serde's messages are reworded
 //! here into the terms of the file.
 
-use super::redact::{redacted, without_value};
+use super::redact::redacted;
+use super::synonyms::{self, Synonyms};
 use std::fmt::{self, Display};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,12 +13,22 @@ use std::path::{Path, PathBuf};
 const MIN_SIMILARITY: f64 = 0.6;
 
 /// Serde's terms, and what the manual says for each.
-const TERMS: [(&str, &str); 5] = [
+const TERMS: [(&str, &str); 15] = [
     ("u64", "a whole number"),
+    ("f64", "a number"),
     ("a boolean", "true or false"),
     ("a sequence", "a list in [ ]"),
     ("a string", "text in quotes"),
-    ("missing field", "add the key"),
+    ("a map", "a table"),
+    ("table", "a table"),
+    ("string", "text"),
+    ("integer", "a number"),
+    ("floating point", "a number with a fraction"),
+    ("float", "a number with a fraction"),
+    ("boolean", "true or false"),
+    ("sequence", "a list"),
+    ("array", "a list"),
+    ("map", "a table"),
 ];
 
 /// One error. It displays as `FILE:LINE: MESSAGE`.
@@ -95,36 +106,63 @@ pub(super) fn closest<'k>(word: &str, known: impl Iterator<Item = &'k str>) -> O
         .map(|(_, known)| known)
 }
 
-/// Puts serde's message in the file's terms, with a remedy.
-pub(super) fn reword(message: &str) -> String {
+/// Puts serde's message about a key in the file's terms, with a remedy. It never repeats a value of
+/// the wrong type, which may be a secret.
+pub(super) fn reword(message: &str, key: Option<&str>) -> String {
+    let key = key.map_or("this key".into(), |key| {
+        format!("`{}`", redacted(key).escape_debug())
+    });
     if message.starts_with("unknown field") {
-        return reword_unknown("key", message);
+        return reword_unknown("key", synonyms::KEYS, message);
     }
     if message.starts_with("unknown variant") {
-        return reword_unknown("value", message);
+        let reworded = reword_unknown("value", synonyms::VALUES, message);
+        return format!("{reworded} (in {key})");
     }
-    if message.contains("map, expected a sequence") {
-        return "this is a list of tables: give its header double brackets, as in [[routes]]"
-            .into();
+    if let Some(field) = message.strip_prefix("duplicate field ") {
+        return format!("{field} is given twice: remove one");
     }
-    if message.contains("sequence, expected a map") {
-        return "these tables have names: write a header such as [limits.api]".into();
+    // toml says so of a key that takes one of a few words.
+    if message.starts_with("wanted ") {
+        return format!("{key} takes one word in quotes");
     }
-    let mut message = without_value(message);
-    for (serde_term, own_term) in TERMS {
-        message = message.replace(serde_term, own_term);
+    let mismatch = ["invalid type: ", "invalid value: "]
+        .iter()
+        .find_map(|start| message.strip_prefix(start)?.rsplit_once(", expected "));
+    let Some((found, expected)) = mismatch else {
+        return format!("{key}: {message}");
+    };
+    let kind = found.split(['`', '"']).next().unwrap_or_default().trim();
+    match (kind, expected) {
+        ("map", "a sequence") => {
+            format!("{key} is a list of tables: give its header double brackets, as in [[routes]]")
+        }
+        ("sequence", "a map") => {
+            format!("the tables of {key} have names: write a header such as [limits.api]")
+        }
+        ("integer", "u64") => format!("{key} takes a whole number, from 0 up"),
+        _ => format!("{key} takes {}, not {}", term(expected), term(kind)),
     }
-    message
+}
+
+fn term(serde_term: &str) -> &str {
+    let found = TERMS.iter().find(|(known, _)| *known == serde_term);
+    found.map_or(serde_term, |(_, own)| own)
 }
 
 /// Serde's message has the unknown word in backticks, and then each of the known ones.
-fn reword_unknown(kind: &str, message: &str) -> String {
+fn reword_unknown(kind: &str, synonyms: &[Synonyms], message: &str) -> String {
     let mut words = message.split('`').skip(1).step_by(2);
     let unknown = words.next().unwrap_or_default();
     let known: Vec<_> = words.collect();
-    let remedy = match closest(unknown, known.iter().copied()) {
-        Some(word) => format!("did you mean `{word}`?"),
-        None => format!("the {kind}s here are {}", known.join(", ")),
+    let for_here = Synonyms::advice(synonyms, unknown, |own| known.contains(&own));
+    // A key may belong in another table, but a value that another key takes is no help.
+    let for_elsewhere = Synonyms::advice(synonyms, unknown, |_| kind == "key");
+    let remedy = match (for_here, closest(unknown, known.iter().copied())) {
+        (Some(advice), _) => advice.into(),
+        (None, Some(word)) => format!("did you mean `{word}`?"),
+        _ if let Some(advice) = for_elsewhere => advice.into(),
+        _ => format!("the {kind}s here are {}", known.join(", ")),
     };
     format!(
         "unknown {kind} `{}`: {remedy}",
@@ -139,11 +177,11 @@ mod tests {
     #[test]
     fn an_unknown_key_gets_a_suggestion_or_else_the_list_of_keys() {
         assert_eq!(
-            reword("unknown field `rat`, expected `rate` or `per`"),
+            reword("unknown field `rat`, expected `rate` or `per`", None),
             "unknown key `rat`: did you mean `rate`?"
         );
         assert_eq!(
-            reword("unknown field `colour`, expected `rate` or `per`"),
+            reword("unknown field `colour`, expected `rate` or `per`", None),
             "unknown key `colour`: the keys here are rate, per"
         );
     }
@@ -151,8 +189,11 @@ mod tests {
     #[test]
     fn a_type_error_uses_the_manuals_terms() {
         assert_eq!(
-            reword("invalid type: string \"x\", expected u64"),
-            "invalid type: string, expected a whole number"
+            reword(
+                "invalid type: string \"x, expected y\", expected u64",
+                Some("cost")
+            ),
+            "`cost` takes a whole number, not text"
         );
     }
 }

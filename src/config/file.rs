@@ -33,6 +33,8 @@ macro_rules! tables {
 tables! {
     /// The configuration of tidegate. Paths are relative to the file.
     File {
+        /// Files with more routes, limits, replies, upstreams and tests, such as "teams/*.toml". Their routes come first.
+        include: Option<List>,
         /// Settings of the whole process.
         server: Server,
         /// Bounds on sizes, timeouts and connections.
@@ -57,6 +59,54 @@ tables! {
         routes: Vec<Spanned<Route>>,
         /// Custom responses, which routes and limits refer to by name.
         replies: Named<Reply>,
+        /// Requests, and what must happen to them. `tidegate check` runs them.
+        tests: Vec<Spanned<Test>>,
+    }
+
+    IncludedFile {
+        routes: Vec<Spanned<Route>>,
+        limits: Named<Limit>,
+        replies: Named<Reply>,
+        upstreams: Named<Upstream>,
+        tests: Vec<Spanned<Test>>,
+    }
+
+    Test {
+        /// What a failure calls it. Default: its request.
+        name: Option<Text>,
+        /// A method and a URL or a path, such as "GET https://example.com/api/items".
+        request: Option<Text>,
+        /// The request's headers.
+        headers: Named<Text>,
+        /// The request's body.
+        body: Option<Text>,
+        /// The peer's address. Default: "203.0.113.1".
+        from: Option<Text>,
+        /// Takes the request to have a valid token of this caller.
+        caller: Option<Spanned<TestCaller>>,
+        /// The status with which the upstream responds. Default: 200.
+        upstream_status: Option<Number>,
+        /// The name of the route that it must take, or "unmatched".
+        route: Option<Text>,
+        /// The name of the upstream that this route must have.
+        upstream: Option<Text>,
+        /// So many must pass in a row, and the next must not. It may be "unlimited".
+        passes: Option<Value>,
+        /// The name of a limit that must refuse the last request.
+        refused_by: Option<Text>,
+        /// The status that the last request must get.
+        status: Option<Number>,
+    }
+
+    TestCaller {
+        /// Its account.
+        account: Option<Scalar>,
+        /// Its app.
+        app: Option<Scalar>,
+        /// Its plan.
+        plan: Option<Scalar>,
+        /// The other claims of its token.
+        claims: Named<Value>,
     }
 
     Server {
@@ -91,6 +141,8 @@ tables! {
         access_log: Option<Text>,
         /// Which requests the access log holds. Default: "all".
         access_log_requests: Option<Logged>,
+        /// The least severe lines that tidegate's own log holds. Default: "info".
+        log_level: Option<LogLevel>,
         /// The fast path for plain requests. Default: true.
         express: Option<bool>,
         /// Holds an address's refusals for up to a second, after 100 in a second. Default: true.
@@ -170,7 +222,7 @@ tables! {
         /// Redirect every request to this scheme.
         redirect: Option<Spanned<Redirect>>,
         /// Forward nothing, and tell this kind of proxy whether each of its requests may pass.
-        decide_for: Option<Spanned<DecideFor>>,
+        decide_for: Option<Spanned<super::DecideFor>>,
     }
 
     Certificate {
@@ -566,6 +618,6 @@ choices! {
     Algorithm { Fixed, Smooth, Calendar }
     Refuse { ToolError, Http }
     Redirect { Https }
-    DecideFor { Nginx, Traefik, Caddy, Envoy }
+    LogLevel { Error, Warn, Info, Debug }
     Logged { All, Refused }
 }

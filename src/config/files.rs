@@ -4,7 +4,9 @@
 //! as a change, even if it overlapped the read.
 
 use super::database::{BadDatabase, Database, Subject};
+use super::listing::Pattern;
 use super::remote::{Remote, UrlSource};
+use indexmap::IndexSet;
 use reqwest::Url;
 use std::collections::HashMap;
 use std::fs;
@@ -18,7 +20,11 @@ pub(crate) const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// The metadata of some files at one time. Two are equal if none of the files changed in between.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stamps(Vec<(PathBuf, Option<Stamp>)>);
+pub struct Stamps {
+    files: Vec<(PathBuf, Option<Stamp>)>,
+    /// The files that each pattern matched, unless it could not be listed.
+    listings: Vec<(Pattern, Option<Vec<PathBuf>>)>,
+}
 
 /// The metadata that changes when a file is written or replaced. It includes the inode, so a rename
 /// or a swapped symlink shows as a change.
@@ -40,6 +46,8 @@ pub struct Files {
     texts: HashMap<PathBuf, (Option<Stamp>, Arc<String>)>,
     /// Nor is a database that is here, since reading one takes long.
     databases: HashMap<(PathBuf, Subject), (Option<Stamp>, Arc<Database>)>,
+    /// Nor is a pattern listed again.
+    listings: HashMap<Pattern, Vec<PathBuf>>,
     /// What was fetched from each URL. Loading a policy fetches nothing.
     pub(super) copies: HashMap<Url, Arc<String>>,
     /// The URLs that the policy has named so far.
@@ -83,10 +91,15 @@ impl Files {
     pub(crate) fn read_ahead(known: &Stamps) -> Self {
         let mut files = Self::default();
         for path in known.paths() {
-            let stamp = stamp(path);
+            let stamp = stamp(&path);
             // If this fails and the policy still names the file, `read` tries again and says why.
-            if let Ok(text) = read_text(path) {
-                files.texts.insert(path.into(), (stamp, text.into()));
+            if let Ok(text) = read_text(&path) {
+                files.texts.insert(path, (stamp, text.into()));
+            }
+        }
+        for (pattern, paths) in &known.listings {
+            if let Some(paths) = paths {
+                files.listings.insert(pattern.clone(), paths.clone());
             }
         }
         files
@@ -122,14 +135,27 @@ impl Files {
     ) -> Result<Arc<Database>, BadDatabase> {
         let key = (path.to_owned(), subject);
         if let Some((stamp, database)) = self.databases.get(&key) {
-            self.stamps.0.push((path.into(), *stamp));
+            self.stamps.files.push((path.into(), *stamp));
             return Ok(database.clone());
         }
         let stamp = stamp(path);
-        self.stamps.0.push((path.into(), stamp));
+        self.stamps.files.push((path.into(), stamp));
         let database = Arc::new(Database::parse(&read_bytes(path)?, subject)?);
         self.databases.insert(key, (stamp, database.clone()));
         Ok(database)
+    }
+
+    /// The files that a pattern matches. It is recorded even if it cannot be listed.
+    pub(super) fn list(&mut self, pattern: &Pattern) -> io::Result<Vec<PathBuf>> {
+        let listed = match self.listings.get(pattern) {
+            Some(paths) => Ok(paths.clone()),
+            None => pattern.list(),
+        };
+        let paths = listed.as_ref().ok().cloned();
+        self.stamps.listings.push((pattern.clone(), paths));
+        let paths = listed?;
+        self.listings.insert(pattern.clone(), paths.clone());
+        Ok(paths)
     }
 
     /// The text of a file. Its stamp is recorded even if it cannot be read.
@@ -138,7 +164,7 @@ impl Files {
             Some((stamp, text)) => (*stamp, Ok(text.clone())),
             None => (stamp(path), read_text(path).map(Arc::new)),
         };
-        self.stamps.0.push((path.into(), stamp));
+        self.stamps.files.push((path.into(), stamp));
         let text = text?;
         self.texts.insert(path.into(), (stamp, text.clone()));
         Ok(text)
@@ -146,17 +172,31 @@ impl Files {
 }
 
 impl Stamps {
-    /// The files, in the order in which they were read.
-    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.0.iter().map(|(path, _)| path.as_path())
+    /// The files that were read, and those that now match a pattern. Each pattern is among them too, so
+    /// that its directory is watched even while it is empty.
+    pub(crate) fn paths(&self) -> IndexSet<PathBuf> {
+        let mut paths: IndexSet<_> = self.files.iter().map(|(path, _)| path.clone()).collect();
+        for (pattern, listed) in &self.listings {
+            paths.extend(listed.iter().flatten().cloned());
+            paths.insert(pattern.to_path());
+        }
+        paths
     }
 
-    /// The same files as they are now.
+    /// Whether each pattern matches the same files in both.
+    pub(crate) fn lists_same_files(&self, other: &Self) -> bool {
+        self.listings == other.listings
+    }
+
+    /// The same files and patterns as they are now.
     pub fn now(&self) -> Self {
-        Self(
-            self.paths()
-                .map(|path| (path.into(), stamp(path)))
+        let files = self.files.iter().map(|(path, _)| path);
+        let patterns = self.listings.iter().map(|(pattern, _)| pattern);
+        Self {
+            files: files.map(|path| (path.clone(), stamp(path))).collect(),
+            listings: patterns
+                .map(|pattern| (pattern.clone(), pattern.list().ok()))
                 .collect(),
-        )
+        }
     }
 }

@@ -13,7 +13,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// An address to listen on.
@@ -43,7 +43,8 @@ pub struct Listener {
 }
 
 /// A proxy that asks tidegate about each request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum DecideFor {
     /// By `auth_request`.
     Nginx,
@@ -81,7 +82,7 @@ impl Endpoint {
     pub(super) fn parse(text: &str, source: &Source) -> Result<Self, String> {
         let text = text.trim();
         if let Some(path) = text.strip_prefix("unix:") {
-            return socket_path(path, source).map(Self::Unix);
+            return socket_path(path, source.main().directory()).map(Self::Unix);
         }
         let address = match text.strip_prefix("localhost:") {
             Some(port) => port
@@ -112,8 +113,8 @@ impl fmt::Display for Endpoint {
 }
 
 /// The absolute path of a Unix socket, from the text after `unix:`.
-pub(super) fn socket_path(text: &str, source: &Source) -> Result<PathBuf, String> {
-    let path = source.resolve(text.strip_prefix("//").unwrap_or(text));
+pub(super) fn socket_path(text: &str, directory: &Path) -> Result<PathBuf, String> {
+    let path = directory.join(text.strip_prefix("//").unwrap_or(text));
     let fits_address = |path: &PathBuf| std::os::unix::net::SocketAddr::from_pathname(path).is_ok();
     match std::path::absolute(path) {
         Ok(path) if !text.is_empty() && fits_address(&path) => Ok(path),
@@ -205,12 +206,7 @@ fn listener(
         proxy_protocol,
         trusted_only,
         redirect: table.redirect.is_some(),
-        decide_for: table.decide_for.as_ref().map(|key| match key.value {
-            file::DecideFor::Nginx => DecideFor::Nginx,
-            file::DecideFor::Traefik => DecideFor::Traefik,
-            file::DecideFor::Caddy => DecideFor::Caddy,
-            file::DecideFor::Envoy => DecideFor::Envoy,
-        }),
+        decide_for: table.decide_for.as_ref().map(|key| key.value),
     })
 }
 
@@ -268,6 +264,10 @@ pub(super) fn certified_key(
     source: &Source,
     files: &mut Files,
 ) -> Option<Arc<CertifiedKey>> {
+    // A certificate is deployed with its key, so it may be missing too.
+    if source.excuses_file(key) || source.excuses_file(cert) {
+        return None;
+    }
     // Both are read before either failure returns, so that both are reported and watched.
     let chain_text = source.read_file(cert, files);
     let key_text = source.read_file(key, files);
@@ -337,7 +337,7 @@ fn acme(table: &Spanned<file::Acme>, source: &Source, files: &mut Files) -> Acme
     });
     // The ACME client takes a path, so the file is read here only to report its errors early.
     roots(&table.ca_file, source, files);
-    let ca_file = table.ca_file.as_ref().map(|path| source.resolve(path));
+    let ca_file = table.ca_file.as_ref().map(|path| source.path_of(path));
     Acme {
         domains,
         email,

@@ -24,7 +24,10 @@ pub(super) fn read<T>(
     read: impl FnOnce(&Source, &str) -> T,
 ) -> Option<T> {
     if let Some(path) = path(location, source)? {
-        return source.include(path, files, read);
+        return source.read_list(path, files, read);
+    }
+    if location.url.iter().any(|url| source.is_stand_in(&url.span)) {
+        return None;
     }
     let remote = remote(location, MINUTE, source, files)?;
     let copy = files.copies.get(&remote.url).cloned();
@@ -42,7 +45,7 @@ pub(super) fn read<T>(
             has_copy: copy.is_some(),
         }),
     }
-    Some(source.include_fetched(&name, copy?, read))
+    Some(source.read_fetched_list(&name, copy?, read))
 }
 
 /// The path, or `Some(None)` if it is a URL. `None` after an error.
@@ -53,7 +56,9 @@ pub(super) fn path<'l>(
     let has_keys_of_url = location.every.is_some() || location.bearer.is_some();
     let message = match (&location.file, &location.url) {
         // Whoever serves a list must not be able to make tidegate read a file or send a secret.
-        _ if source.is_included() => "only the main file may name a `file` or a `url`",
+        _ if source.is_list() => {
+            "a list may not name a `file` or a `url`: only the configuration may"
+        }
         (Some(_), None) if has_keys_of_url => "`every` and `bearer` belong to a `url`: remove them",
         (Some(path), None) => return Some(Some(path)),
         (None, Some(_)) => return Some(None),

@@ -17,19 +17,24 @@ mod crawlers;
 mod credentials;
 mod database;
 mod dialects;
+mod document;
 mod entries;
 mod error;
 mod events;
 mod file;
 mod files;
+mod includes;
 mod keys_file;
 mod limits;
 mod listeners;
+mod listing;
 mod llm;
 mod location;
 mod machine;
 mod notes;
 mod overrides;
+mod parsing;
+mod path_habits;
 mod per;
 mod redact;
 mod releasable;
@@ -37,13 +42,17 @@ mod remote;
 mod replies;
 mod route_checks;
 mod routes;
+mod schema;
 mod server;
 mod source;
 mod store;
+mod synonyms;
+mod test_cases;
 mod units;
 mod upstream_headers;
 mod upstreams;
 mod values;
+mod variables;
 
 pub use allowance::{Allowance, Tier};
 pub use allowances::Basis;
@@ -52,6 +61,7 @@ pub use bounds::Bounds;
 pub use calendar::Calendar;
 pub use conditions::Filter;
 pub use credentials::{Claims, Credentials, Introspect, Jwt, KeySet};
+pub use document::FileLine;
 pub use error::{ConfigError, ConfigErrors};
 pub use events::Webhook;
 pub(crate) use files::MAX_FILE_BYTES;
@@ -64,8 +74,11 @@ pub(crate) use machine::max_descriptors;
 pub use per::{Per, Place};
 pub use remote::{Remote, UrlSource};
 pub use routes::{Mcp, Route};
+pub use schema::schema;
 pub use server::{AccessLog, LogTarget, Server};
+pub use source::Purpose;
 pub use store::{OnFailure, Store, Topology};
+pub(crate) use test_cases::{Passes, TestCase, USUAL_PEER};
 pub(crate) use units::duration;
 pub use upstream_headers::{HeaderPart, UpstreamHeaders};
 pub use upstreams::{Health, Origin, Scheme, Timeouts, Upstream};
@@ -123,18 +136,29 @@ pub struct Policy {
     pub has_replying_routes: bool,
     /// Whether a credential can change which route a request takes.
     pub routes_by_identity: bool,
-    /// The keys that a listener with `decide_for` cannot follow, one sentence each.
-    notes_on_checks: Vec<String>,
+    /// `[[tests]]`, if it was loaded to be checked.
+    pub(crate) tests: Vec<TestCase>,
+    /// The notes that need the file as it is written, one sentence each.
+    notes_from_loading: Vec<String>,
 }
 
 impl Policy {
     /// Reads the file at `path` and the files that it names. Each is recorded in `files`, even if
     /// there are errors, so that it can be watched for the fix.
     pub fn load(path: &Path, files: &mut Files) -> Result<Self, ConfigErrors> {
+        Self::load_for(Purpose::Use, path, files)
+    }
+
+    /// The same for any purpose.
+    pub fn load_for(
+        purpose: Purpose,
+        path: &Path,
+        files: &mut Files,
+    ) -> Result<Self, ConfigErrors> {
         let text = files
             .read(path)
             .map_err(|error| ConfigError::unreadable(path, &error))?;
-        let policy = Self::compile(&Source::shared(path, text), files);
+        let policy = Self::compile(purpose, Source::shared(path, text), files);
         // Parsing takes many times a file's size, which the allocator would otherwise keep.
         mimalloc::collect(true);
         policy
@@ -142,13 +166,24 @@ impl Policy {
 
     /// Reads `text` as if it were the file at `path`.
     pub fn parse(path: &Path, text: &str) -> Result<Self, ConfigErrors> {
-        Self::compile(&Source::new(path, text), &mut Files::default())
+        Self::compile(
+            Purpose::Check,
+            Source::new(path, text),
+            &mut Files::default(),
+        )
     }
 
-    fn compile(source: &Source, files: &mut Files) -> Result<Self, ConfigErrors> {
-        let Some(file) = source.parse::<file::File>() else {
+    fn compile(
+        purpose: Purpose,
+        mut source: Source,
+        files: &mut Files,
+    ) -> Result<Self, ConfigErrors> {
+        source.purpose = purpose;
+        let Some(mut file) = source.parse::<file::File>() else {
             return Err(source.take_errors());
         };
+        includes::merge(&mut file, &mut source, files);
+        let source = &source;
         let mut server = server::compile(&file.server, source, files);
         server.crawlers = crawlers::compile(&file, source, files);
         let mut bounds = bounds::compile(&file.bounds, source);
@@ -183,6 +218,8 @@ impl Policy {
         };
         checks.run(&routes, &router);
         let notes_on_checks = checks::find_unusable_keys(&file, &server, &limits, &routes, source);
+        path_habits::note(&file, source);
+        let tests = test_cases::compile(&file, source);
         let errors = source.take_errors();
         if !errors.is_empty() {
             return Err(errors);
@@ -195,7 +232,8 @@ impl Policy {
         Ok(Self {
             logged_headers: logged_headers(&file, &limits, &routes, &credentials),
             cost_headers,
-            notes_on_checks,
+            tests,
+            notes_from_loading: source.take_notes().chain(notes_on_checks).collect(),
             url_sources: std::mem::take(&mut files.url_sources),
             webhook,
             has_chosen_values: limits.iter().any(Limit::has_chosen_value),
@@ -349,11 +387,4 @@ pub(crate) fn admin_access(
         return Err(errors);
     }
     Ok(access)
-}
-
-/// The JSON Schema of the file, for editors.
-pub fn schema() -> schemars::Schema {
-    schemars::generate::SchemaSettings::draft07()
-        .into_generator()
-        .into_root_schema_for::<file::File>()
 }

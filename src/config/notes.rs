@@ -1,7 +1,7 @@
 //! What is shown to the operator about a valid file: a summary, and notes on settings that are
 //! allowed but probably not meant.
 
-use super::{Limit, Policy};
+use super::{Allowance, Limit, Policy};
 use crate::address::Prefixes;
 use crate::words::counted;
 use std::collections::BTreeSet;
@@ -25,7 +25,7 @@ impl Policy {
     /// Warnings about settings that are probably not meant, one sentence each.
     pub(crate) fn notes(&self) -> Vec<String> {
         let credentials = &self.credentials;
-        let mut notes = self.notes_on_checks.clone();
+        let mut notes = self.notes_from_loading.clone();
         let decides = self
             .listeners
             .iter()
@@ -50,8 +50,28 @@ impl Policy {
             format!("no limit's `plans` has {plan:?}, so its keys get the ordinary rates")
         }));
         notes.extend(self.limits.iter().filter_map(note_on_wide_ban));
+        notes.extend(self.limits.iter().filter_map(note_on_periods));
         notes
     }
+}
+
+/// A counter has one window, so a request under a shorter period can end a longer one early.
+fn note_on_periods(limit: &Limit) -> Option<String> {
+    let allowances = &limit.allowances;
+    let mut of_plans: Vec<_> = allowances.plans.values().copied().collect();
+    of_plans.sort_unstable();
+    let all = [allowances.ordinary].into_iter().chain(of_plans);
+    let mut tiers = all.filter_map(|allowance| match allowance {
+        Allowance::Tier(tier) => Some(&limit.tiers[tier]),
+        Allowance::Unlimited => None,
+    });
+    let first = tiers.next()?;
+    let other = tiers.find(|tier| tier.rate.period != first.rate.period)?;
+    Some(format!(
+        "the limit {:?} has plans with different periods, {:?} and {:?}, so a caller who uses both \
+         can have its count reset early: write them with one period, or make two limits",
+        limit.name, first.text, other.text
+    ))
 }
 
 fn note_on_wide_ban(limit: &Limit) -> Option<String> {

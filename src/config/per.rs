@@ -2,6 +2,7 @@
 
 use super::error::closest;
 use super::server::Server;
+use super::synonyms::{PER, Synonyms};
 use std::fmt;
 
 const CHOICES: &str = "`per` takes address, host, key, account, app, tool, model, crawler, asn and \
@@ -140,6 +141,7 @@ impl Per {
             None => {
                 let words = Self::WORDS.iter().map(|(word, _)| *word);
                 let remedy = match closest(&text, words) {
+                    _ if let Some(advice) = Synonyms::advice(PER, &text, |_| true) => advice.into(),
                     Some(word) => format!("did you mean {word:?}?"),
                     None => CHOICES.into(),
                 };

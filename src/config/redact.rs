@@ -5,6 +5,7 @@
 
 /// No word or name has this many letters and digits in a row, and keys and tokens nearly all do.
 const MIN_SECRET_LENGTH: usize = 20;
+const MIN_PASSWORD_LENGTH: usize = 6;
 const HIDDEN: &str = "***";
 
 /// A value from the file, in quotes, without the parts that may be secret.
@@ -51,15 +52,22 @@ fn without_tokens(text: &str) -> String {
     shown
 }
 
-/// Serde's message on a value of the wrong type or range, without the value itself.
-pub(super) fn without_value(message: &str) -> String {
-    let is_about_value =
-        message.starts_with("invalid type: ") || message.starts_with("invalid value: ");
-    if is_about_value && let Some((found, expected)) = message.rsplit_once(", expected ") {
-        let kind = found.split(['`', '"']).next().unwrap_or_default();
-        return format!("{}, expected {expected}", kind.trim_end());
+/// A message about a value from a variable, with the variable's `label` in place of its texts.
+pub(super) fn without_text(mut message: String, texts: &[String], label: &str) -> String {
+    for text in texts.iter().filter(|text| !text.is_empty()) {
+        let in_backticks = format!("`{}`", redacted(text).escape_debug());
+        for shown in [quoted(text), format!("{text:?}"), in_backticks] {
+            message = message.replace(&shown, label);
+        }
+        // A short text would also be found inside the message's own words.
+        if text.len() >= MIN_PASSWORD_LENGTH {
+            message = message.replace(text, label);
+        }
     }
-    message.into()
+    if !message.contains(label) {
+        message += &format!(" (the value comes from {label})");
+    }
+    message
 }
 
 #[cfg(test)]
@@ -85,14 +93,10 @@ mod tests {
     }
 
     #[test]
-    fn a_type_error_keeps_its_kinds() {
-        assert_eq!(
-            without_value("invalid type: integer `1234`, expected a string"),
-            "invalid type: integer, expected a string"
-        );
-        assert_eq!(
-            without_value("invalid type: string \"a, expected b\", expected a table"),
-            "invalid type: string, expected a table"
-        );
+    fn a_variable_is_named_in_place_of_its_text() {
+        let shown = |message: &str, text: &str| without_text(message.into(), &[text.into()], "$X");
+        assert_eq!(shown("\"a\": write a rate", "a"), "$X: write a rate");
+        assert_eq!(shown("write \"/sesame\"", "sesame"), "write \"/$X\"");
+        assert_eq!(shown("no", "a"), "no (the value comes from $X)");
     }
 }

@@ -10,6 +10,7 @@ use super::dialects::dialects;
 use super::file::{self, File};
 use super::limits::Limit;
 use super::llm::{self, Llm};
+use super::path_habits;
 use super::per::{Per, Place};
 use super::replies::Replies;
 use super::server::Server;
@@ -20,7 +21,7 @@ use super::values::{Scalar, Spanned, Words, each, text};
 use crate::clock::{MINUTE, Span};
 use crate::counter::MAX_COUNT;
 use crate::index::{LimitIndex, RouteIndex, UpstreamIndex};
-use crate::matching::{HostPattern, PathGlob, PathParameters, Router, Rule, star_matches};
+use crate::matching::{HostPattern, PathParameters, Router, Rule, star_matches};
 use crate::mcp::TOOLS_CALL;
 use crate::reply::{CustomReply, Escape, ReplyStyle, Template};
 use std::collections::{HashMap, HashSet};
@@ -264,13 +265,17 @@ fn check_conflicts(
     router: &Router,
     source: &Source,
 ) {
-    let mut names = HashSet::from([UNMATCHED]);
+    let mut names = HashMap::new();
     for (index, table) in tables.iter().enumerate() {
         if let Some(name) = &table.name {
-            let is_new = names.insert(name);
-            if !is_new {
+            let owner = match names.insert(name.as_str(), &name.span) {
+                Some(earlier) => Some(format!("the route at {}", source.line_of(earlier))),
+                None if name.value == UNMATCHED => Some("requests that match no route".into()),
+                None => None,
+            };
+            if let Some(owner) = owner {
                 let message = format!(
-                    "the name {:?} is taken: give each route its own",
+                    "the name {:?} is taken by {owner}: give each route its own",
                     name.value
                 );
                 source.report_value(name, message);
@@ -278,10 +283,11 @@ fn check_conflicts(
         }
         if let Some(earlier) = router.shadow_of(RouteIndex::new(index)) {
             let own = &routes[index].name;
+            let line = source.line_of(&tables[earlier.get()].span);
             let earlier = &routes[earlier].name;
             let message = format!(
-                "the route {own:?} can never match, since {earlier:?} comes first and takes its \
-                 requests: move it up, or remove it"
+                "the route {own:?} can never match, since {earlier:?} at {line} comes first and \
+                 takes its requests: move it up, or remove it"
             );
             source.report_missing(&table.span, message);
         }
@@ -325,7 +331,7 @@ fn rule(table: &Spanned<file::Route>, source: &Source) -> Rule {
     let mut rule = Rule {
         conditional: None,
         paths: each(&table.paths)
-            .filter_map(|path| source.read(&path, PathGlob::parse))
+            .filter_map(|path| source.read(&path, path_habits::parse))
             .collect(),
         methods: each(&table.methods)
             .filter_map(|text| source.read(&text, method))

@@ -18,6 +18,7 @@ use crate::message::Headers;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
+use tracing::Level;
 
 const MIN_TOKEN_LENGTH: usize = 16;
 
@@ -52,6 +53,8 @@ pub struct Server {
     pub state_dir: Option<PathBuf>,
     /// The access log, if there is one.
     pub access_log: Option<AccessLog>,
+    /// The least severe lines that the process's own log holds.
+    pub log_level: Level,
     /// Whether plain requests take the express path, in place of Pingora.
     pub express: bool,
     /// Whether the refusals to a flooding address are held back.
@@ -125,8 +128,9 @@ pub(super) fn compile(file: &file::Server, source: &Source, files: &mut Files) -
     let proxies = proxies(file, trusted, source);
     let (admin, admin_token) = admin(file, source, files);
     let mut database = |path: &Option<Spanned<String>>, subject| {
-        let read = source.read(path.as_ref()?, |path| {
-            files.read_database(&source.resolve(path), subject)
+        let path = path.as_ref()?;
+        let read = source.read(path, |_| {
+            files.read_database(&source.path_of(path), subject)
         });
         // After an error, the keys that need it must not report that it is missing.
         Some(read.unwrap_or_default())
@@ -146,6 +150,12 @@ pub(super) fn compile(file: &file::Server, source: &Source, files: &mut Files) -
         max_keys: source.number_in(&file.max_keys, 1_000_000, 1..=1_000_000_000) as usize,
         state_dir: state_dir(file, source),
         access_log: access_log(file, source),
+        log_level: match file.log_level {
+            Some(file::LogLevel::Error) => Level::ERROR,
+            Some(file::LogLevel::Warn) => Level::WARN,
+            Some(file::LogLevel::Info) | None => Level::INFO,
+            Some(file::LogLevel::Debug) => Level::DEBUG,
+        },
         express: file.express.unwrap_or(true),
         pace_refusals: file.pace_refusals.unwrap_or(true),
         watch: file.watch.unwrap_or(true),
@@ -184,7 +194,7 @@ fn proxies(file: &file::Server, trusted: Ranges, source: &Source) -> Proxies {
 
 fn state_dir(file: &file::Server, source: &Source) -> Option<PathBuf> {
     if let Some(dir) = &file.state_dir {
-        return Some(source.resolve(dir));
+        return Some(source.path_of(dir));
     }
     // systemd separates several directories with colons.
     let dirs = std::env::var_os("STATE_DIRECTORY")?;
@@ -192,9 +202,10 @@ fn state_dir(file: &file::Server, source: &Source) -> Option<PathBuf> {
 }
 
 fn access_log(file: &file::Server, source: &Source) -> Option<AccessLog> {
-    let target = match file.access_log.as_ref()?.as_str() {
+    let key = file.access_log.as_ref()?;
+    let target = match key.as_str() {
         "stdout" => LogTarget::Stdout,
-        path => LogTarget::File(source.resolve(path)),
+        _ => LogTarget::File(source.path_of(key)),
     };
     Some(AccessLog {
         target,
@@ -223,6 +234,7 @@ pub(super) fn admin(
     let token = file
         .admin_token_file
         .as_ref()
+        .filter(|path| !source.excuses_file(path))
         .and_then(|path| admin_token(path, source, files));
     (address, token)
 }

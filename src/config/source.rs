@@ -1,42 +1,65 @@
-//! The text of one configuration file, and the errors found in it so far.
+//! The text of a configuration or of a list, and the errors found in it so far.
 //!
 //! Checking goes on after an error, so the methods here record the error with its line and return
 //! `None` or a default.
 
-use super::error::{ConfigError, ConfigErrors, closest, reword, unreadable};
+use super::document::{Document, FileLine};
+use super::error::{ConfigError, ConfigErrors, closest, unreadable};
 use super::file::Named;
 use super::files::Files;
-use super::redact::{quoted, redacted};
-use super::values::{Spanned, at_json_position};
-use serde::de::{Deserialize, DeserializeOwned};
+use super::redact::{quoted, redacted, without_text};
+use super::values::Spanned;
+use super::variables;
+use indexmap::IndexSet;
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use toml::de::{DeTable, DeValue, Deserializer};
 
-/// The most unknown keys and wrongly typed values to report. Each costs one more pass over the
-/// file.
-const MAX_TYPE_ERRORS: usize = 20;
 const MAX_ERRORS: usize = 100;
 
-/// A file that is being checked.
+/// Why a configuration is loaded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    /// To decide on requests. Its tests are not read.
+    Use,
+    /// To check it, with its tests.
+    Check,
+    /// The same, where its variables and secret files may be missing.
+    CheckWithoutSecrets,
+}
+
+/// A file that is being checked, with the files that it includes.
 pub(super) struct Source {
-    path: PathBuf,
-    text: Arc<String>,
+    pub purpose: Purpose,
+    /// The main file comes first.
+    documents: Vec<Document>,
     origin: Origin,
     errors: RefCell<Vec<ConfigError>>,
-    /// Whether parsing skipped an invalid key. A key that seems to be missing may then be that one,
-    /// misspelt.
+    notes: RefCell<IndexSet<String>>,
+    /// The values, by position, whose errors are not reported as they are.
+    marks: RefCell<HashMap<usize, Mark>>,
+    /// Whether parsing skipped an invalid key or file. A key that seems to be missing may then be that
+    /// one, misspelt.
     is_partial: Cell<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
-    MainFile,
-    IncludedFile,
-    Url,
+    Configuration,
+    ListFile,
+    ListUrl,
+}
+
+enum Mark {
+    /// It comes from a variable, so it may be a secret. A list has several texts.
+    Concealed { label: String, texts: Vec<String> },
+    /// It is at fault as a whole, so this is its only error.
+    Rejected(String),
+    /// It stands in for a missing secret, and has no errors.
+    Excused,
 }
 
 impl Source {
@@ -46,132 +69,166 @@ impl Source {
     }
 
     /// The same with no copy, since a text may be large.
-    pub fn shared(path: &Path, mut text: Arc<String>) -> Self {
-        // TOML keeps a carriage return inside a multi-line string, where a reply's body would get it.
-        if text.contains('\r') {
-            text = text.replace("\r\n", "\n").into();
-        }
+    pub fn shared(path: &Path, text: Arc<String>) -> Self {
         Self {
-            path: path.into(),
-            text,
-            origin: Origin::MainFile,
+            purpose: Purpose::Use,
+            documents: vec![Document::new(path, text, 0)],
+            origin: Origin::Configuration,
             errors: RefCell::default(),
+            notes: RefCell::default(),
+            marks: RefCell::default(),
             is_partial: false.into(),
         }
     }
 
-    /// A part of an included text, to be checked alone.
+    /// A part of a list's text, to be checked alone.
     pub fn part(path: &Path, text: &str) -> Self {
         Self {
-            origin: Origin::IncludedFile,
+            origin: Origin::ListFile,
             ..Self::new(path, text)
         }
     }
 
-    /// Whether the main file has named this text.
-    pub fn is_included(&self) -> bool {
-        self.origin != Origin::MainFile
+    /// Whether this is a list that the configuration names, such as the keys.
+    pub fn is_list(&self) -> bool {
+        self.origin != Origin::Configuration
     }
 
     /// Whether the text came from a URL.
     pub fn is_fetched(&self) -> bool {
-        self.origin == Origin::Url
+        self.origin == Origin::ListUrl
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.main().path
     }
 
-    /// Deserializes as much of the file as is valid. Serde stops at its first error, so the key at
-    /// fault is reported and removed, and the rest is tried again.
-    pub fn parse<T: DeserializeOwned>(&self) -> Option<T> {
-        let mut error_offsets = Vec::new();
-        while error_offsets.len() < MAX_TYPE_ERRORS {
-            let mut table = match DeTable::parse(&self.text) {
-                Ok(table) => table,
-                Err(error) => {
-                    self.report_syntax_error(&error);
-                    return None;
-                }
-            };
-            for &offset in &error_offsets {
-                // An error that belongs to no key would only come back.
-                if !remove_key_at(table.get_mut(), offset) {
-                    return None;
-                }
-            }
-            let error = match T::deserialize(Deserializer::from(table)) {
-                Ok(value) => return Some(value),
-                Err(error) => error,
-            };
-            let span = error.span().unwrap_or_default();
-            self.is_partial.set(true);
-            self.report(&span, reword(error.message()));
-            error_offsets.push(span.start);
+    pub fn main(&self) -> &Document {
+        &self.documents[0]
+    }
+
+    /// The document that was appended last.
+    pub fn last(&self) -> &Document {
+        &self.documents[self.documents.len() - 1]
+    }
+
+    /// Adds an included file.
+    pub fn append(&mut self, path: &Path, text: Arc<String>) {
+        let start = self.last().next_start();
+        self.documents.push(Document::new(path, text, start));
+    }
+
+    /// The document in which `span` starts.
+    pub fn document_of(&self, span: &Range<usize>) -> &Document {
+        let has_begun = |document: &Document| document.start <= span.start;
+        &self.documents[self.documents.partition_point(has_begun) - 1]
+    }
+
+    /// The line on which `span` starts.
+    pub fn line_of(&self, span: &Range<usize>) -> FileLine {
+        let document = self.document_of(span);
+        FileLine {
+            file: document.path.clone(),
+            line: document.line_at(span.start),
         }
-        None
     }
 
-    /// Deserializes JSON that starts at `offset` in the text. Each of its values gets that position.
-    pub fn parse_json<'j, T: Deserialize<'j>>(&self, json: &'j str, offset: usize) -> Option<T> {
-        let error = match at_json_position(offset, || serde_json::from_str(json)) {
-            Ok(value) => return Some(value),
-            Err(error) => error,
-        };
-        let earlier_lines = json
-            .split_inclusive('\n')
-            .take(error.line().saturating_sub(1));
-        let position = offset + earlier_lines.map(str::len).sum::<usize>();
-        let message = error.to_string();
-        let message = message
-            .rsplit_once(" at line ")
-            .map_or(&*message, |(cause, _)| cause);
-        let message = if error.is_data() {
-            reword(message)
-        } else {
-            format!("this is not valid JSON: {message}")
-        };
-        self.report(&(position..position), message);
-        None
-    }
-
-    fn report_syntax_error(&self, error: &toml::de::Error) {
-        let span = error.span().unwrap_or_default();
-        let is_curly = |c| matches!(c, '“' | '”' | '‘' | '’');
-        let line = self
-            .text
-            .lines()
-            .nth(self.line_at(span.start) - 1)
-            .unwrap_or_default();
-        let hint = if line.contains(is_curly) {
-            "; use straight quotes (\")"
-        } else if line.contains('\u{a0}') {
-            "; the line has a non-breaking space, so retype its spaces"
-        } else {
-            ""
-        };
-        self.report(
-            &span,
-            format!("this is not valid TOML: {}{hint}", error.message()),
-        );
-    }
-
-    /// The number, from 1, of the line that holds a byte offset.
-    fn line_at(&self, offset: usize) -> usize {
-        let before = &self.text.as_bytes()[..offset.min(self.text.len())];
-        1 + memchr::memchr_iter(b'\n', before).count()
+    /// Says that something was skipped, which [`Self::report_missing`] allows for.
+    pub fn set_partial(&self) {
+        self.is_partial.set(true);
     }
 
     /// Records an error on the line where `span` starts.
     pub fn report(&self, span: &Range<usize>, message: impl Display) {
-        if self.errors.borrow().len() < MAX_ERRORS {
-            let line = Some(self.line_at(span.start));
-            self.errors.borrow_mut().push(ConfigError {
-                file: self.path.clone(),
-                line,
-                message: message.to_string(),
-            });
+        let errors = &mut *self.errors.borrow_mut();
+        if errors.len() >= MAX_ERRORS {
+            return;
         }
+        let message = match self.marks.borrow().get(&span.start) {
+            None => message.to_string(),
+            Some(Mark::Concealed { label, texts }) => {
+                without_text(message.to_string(), texts, label)
+            }
+            Some(Mark::Rejected(cause)) => cause.clone(),
+            Some(Mark::Excused) => return,
+        };
+        let FileLine { file, line } = self.line_of(span);
+        let error = ConfigError {
+            file,
+            line: Some(line),
+            message,
+        };
+        if !errors.contains(&error) {
+            errors.push(error);
+        }
+    }
+
+    /// Records an error that takes the place of all further ones about the same value.
+    pub fn reject(&self, span: &Range<usize>, message: String) {
+        let message = match self.marks.borrow().get(&span.start) {
+            Some(Mark::Concealed { label, texts }) => without_text(message, texts, label),
+            _ => message,
+        };
+        self.mark(span, Mark::Rejected(message.clone()));
+        self.report(span, message);
+    }
+
+    /// Has the errors about a value show `label` in place of its texts.
+    pub fn conceal(&self, span: &Range<usize>, label: String, texts: Vec<String>) {
+        self.mark(span, Mark::Concealed { label, texts });
+    }
+
+    /// Records that a value needs a variable that is not set. Says whether that is excused.
+    pub fn report_unset(&self, span: &Range<usize>, name: &str) -> bool {
+        let cause = format!("{} is not set", variables::label(name));
+        let is_excused = self.purpose == Purpose::CheckWithoutSecrets;
+        if is_excused {
+            self.excuse(span, &cause);
+        } else {
+            let remedy = "set this environment variable, or add a `default`; the service reads \
+                          /etc/default/tidegate when it starts";
+            self.reject(span, format!("{cause}: {remedy}"));
+        }
+        is_excused
+    }
+
+    /// Whether a file that holds a secret is out of reach, and that is no error.
+    pub fn excuses_file(&self, path: &Spanned<String>) -> bool {
+        let is_excused = self.purpose == Purpose::CheckWithoutSecrets
+            && std::fs::File::open(self.path_of(path)).is_err();
+        if is_excused && !self.is_stand_in(&path.span) {
+            self.excuse(&path.span, "the file cannot be read");
+        }
+        is_excused
+    }
+
+    /// Whether a value is not the one that was meant, since that could not be had.
+    pub fn is_stand_in(&self, span: &Range<usize>) -> bool {
+        let marks = self.marks.borrow();
+        matches!(
+            marks.get(&span.start),
+            Some(Mark::Rejected(_) | Mark::Excused)
+        )
+    }
+
+    fn excuse(&self, span: &Range<usize>, cause: &str) {
+        self.mark(span, Mark::Excused);
+        self.note(span, format!("{cause}, so its value is not checked"));
+    }
+
+    fn mark(&self, span: &Range<usize>, mark: Mark) {
+        self.marks.borrow_mut().insert(span.start, mark);
+    }
+
+    /// Records a remark on something that is valid, but may not be meant.
+    pub fn note(&self, span: &Range<usize>, message: impl Display) {
+        let note = format!("{}: {message}", self.line_of(span));
+        self.notes.borrow_mut().insert(note);
+    }
+
+    /// Removes and returns the notes so far.
+    pub fn take_notes(&self) -> impl Iterator<Item = String> + use<> {
+        self.notes.take().into_iter()
     }
 
     /// Runs `check`, and moves the errors that it reports to the line of `offset`.
@@ -179,7 +236,7 @@ impl Source {
         let earlier = self.errors.borrow().len();
         check();
         for error in &mut self.errors.borrow_mut()[earlier..] {
-            error.line = Some(self.line_at(offset));
+            error.line = Some(self.main().line_at(offset));
         }
     }
 
@@ -263,54 +320,54 @@ impl Source {
         found
     }
 
-    /// Resolves a path against the directory of this file.
-    pub fn resolve(&self, path: &str) -> PathBuf {
-        self.path.parent().unwrap_or(Path::new("")).join(path)
+    /// Resolves a path against the directory of the file that it is written in.
+    pub fn path_of(&self, path: &Spanned<String>) -> PathBuf {
+        self.document_of(&path.span).directory().join(&path.value)
     }
 
     /// The text of the file that a value names. A failure is reported.
     pub fn read_file(&self, path: &Spanned<String>, files: &mut Files) -> Option<Arc<String>> {
-        self.read(path, |path| {
+        self.read(path, |_| {
             files
-                .read(&self.resolve(path))
+                .read(&self.path_of(path))
                 .map_err(|error| unreadable(&error))
         })
     }
 
-    /// Passes a file that this one names to `read`, and adds its errors to this file's.
-    pub fn include<T>(
+    /// Passes a list that this file names to `read`, and adds its errors to this file's.
+    pub fn read_list<T>(
         &self,
         path: &Spanned<String>,
         files: &mut Files,
         read: impl FnOnce(&Source, &str) -> T,
     ) -> Option<T> {
         let text = self.read_file(path, files)?;
-        Some(self.check_included(&self.resolve(path), text, Origin::IncludedFile, read))
+        Some(self.check_list(&self.path_of(path), text, Origin::ListFile, read))
     }
 
     /// The same for the copy of a URL.
-    pub fn include_fetched<T>(
+    pub fn read_fetched_list<T>(
         &self,
         name: &str,
         copy: Arc<String>,
         read: impl FnOnce(&Source, &str) -> T,
     ) -> T {
-        self.check_included(Path::new(name), copy, Origin::Url, read)
+        self.check_list(Path::new(name), copy, Origin::ListUrl, read)
     }
 
-    fn check_included<T>(
+    fn check_list<T>(
         &self,
         path: &Path,
         text: Arc<String>,
         origin: Origin,
         read: impl FnOnce(&Source, &str) -> T,
     ) -> T {
-        let included = Self {
+        let list = Self {
             origin,
             ..Self::shared(path, text)
         };
-        let value = read(&included, &included.text);
-        self.errors.borrow_mut().extend(included.errors.take());
+        let value = read(&list, &list.main().text);
+        self.errors.borrow_mut().extend(list.errors.take());
         value
     }
 
@@ -322,7 +379,9 @@ impl Source {
             .into_iter()
             .take(MAX_ERRORS.saturating_sub(own.len()))
         {
-            error.line = error.line.map(|line| line + self.line_at(offset) - 1);
+            error.line = error
+                .line
+                .map(|line| line + self.main().line_at(offset) - 1);
             own.push(error);
         }
     }
@@ -330,58 +389,8 @@ impl Source {
     /// Removes and returns the errors so far, by file and line, with this file's first.
     pub fn take_errors(&self) -> ConfigErrors {
         let mut errors = self.errors.take();
-        errors.sort_by_key(|error| (error.file != self.path, error.file.clone(), error.line));
+        errors.sort_by_key(|error| (error.file != self.path(), error.file.clone(), error.line));
         errors.dedup();
         ConfigErrors(errors)
-    }
-}
-
-/// Removes the innermost key whose name or value holds a byte offset. Says whether there was one.
-fn remove_key_at(table: &mut DeTable, offset: usize) -> bool {
-    for (_, value) in table.iter_mut() {
-        if remove_key_inside(value.get_mut(), offset) {
-            return true;
-        }
-    }
-    let entry = table
-        .iter()
-        .find(|(key, value)| key.span().contains(&offset) || value.span().contains(&offset));
-    let Some((key, _)) = entry else {
-        return false;
-    };
-    let key = key.clone();
-    table.remove(&key).is_some()
-}
-
-fn remove_key_inside(value: &mut DeValue, offset: usize) -> bool {
-    match value {
-        DeValue::Table(table) => remove_key_at(table, offset),
-        DeValue::Array(items) => {
-            for item in items.iter_mut() {
-                if remove_key_inside(item.get_mut(), offset) {
-                    return true;
-                }
-            }
-            false
-        }
-        _ => false,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::config::file::File;
-
-    #[test]
-    fn every_invalid_key_is_reported_and_the_rest_is_still_read() {
-        let text = "[server]\nthread = 1\nwatch = false\nexpress = 'yes'\n";
-        let source = Source::new(Path::new("a.toml"), text);
-        let file: File = source.parse().unwrap();
-        assert_eq!(file.server.watch, Some(false));
-        source.report_missing(&(0..0), "this may only follow from the misspelt key");
-        let errors = source.take_errors().0;
-        let lines: Vec<_> = errors.iter().map(|error| error.line).collect();
-        assert_eq!(lines, [Some(2), Some(4)]);
     }
 }

@@ -12,7 +12,7 @@ use super::values::{Spanned, each};
 use crate::clock::{HOUR, MILLISECOND, MINUTE, SECOND, Span};
 use crate::matching::HostName;
 use rustls::pki_types::{CertificateDer, ServerName};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// A named group of servers, any of which can take a route's requests.
 #[derive(Clone, Debug, PartialEq)]
@@ -102,10 +102,10 @@ impl Origin {
         }
     }
 
-    fn parse(text: &str, source: &Source) -> Result<Self, String> {
+    fn parse(text: &str, directory: &Path) -> Result<Self, String> {
         const REMEDY: &str = "write a URL such as \"http://127.0.0.1:3000\"; it may start with http://, https://, h2c:// or unix:";
         if let Some(path) = text.trim().strip_prefix("unix:") {
-            return socket_path(path, source).map(Self::Unix);
+            return socket_path(path, directory).map(Self::Unix);
         }
         let url = reqwest::Url::parse(text.trim()).map_err(|_| REMEDY)?;
         let scheme = match url.scheme() {
@@ -165,8 +165,9 @@ fn upstream(
             "this upstream has no server: add servers = [\"http://127.0.0.1:3000\"]",
         );
     }
+    let directory = source.document_of(&name.span).directory();
     let servers: Vec<_> = each(&table.servers)
-        .filter_map(|url| source.read(&url, |url| Origin::parse(url, source)))
+        .filter_map(|url| source.read(&url, |url| Origin::parse(url, directory)))
         .collect();
     // A URL that could not be read may have been meant as an https one.
     let all_were_read = servers.len() == each(&table.servers).count();
@@ -221,8 +222,7 @@ mod tests {
     use super::*;
 
     fn authority(url: &str) -> Result<String, String> {
-        let source = Source::new("".as_ref(), "");
-        Origin::parse(url, &source).map(|origin| origin.authority())
+        Origin::parse(url, "".as_ref()).map(|origin| origin.authority())
     }
 
     #[test]

@@ -2,16 +2,17 @@
 //!
 //! Each keeps its position in the text, so that an error can name its line.
 
+use super::error::unreadable;
 use super::files::Files;
 use super::source::Source;
 use super::units::header_text;
+use super::variables;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, Error, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use std::borrow::Cow;
 use std::cell::Cell;
-use std::env::VarError;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
@@ -21,7 +22,7 @@ use std::ops::{Deref, Range};
 pub struct Spanned<T> {
     /// The value as it is written.
     pub value: T,
-    /// Its byte offsets in the file's text.
+    /// Its position among the texts of the configuration.
     pub span: Range<usize>,
 }
 
@@ -57,29 +58,42 @@ impl<T: std::hash::Hash> std::hash::Hash for Spanned<T> {
     }
 }
 
-thread_local! {
-    /// While JSON is read, the position to give its values. Only TOML's parser can say where each is.
-    static JSON_POSITION: Cell<Option<usize>> = const { Cell::new(None) };
+/// Which position a [`Spanned`] gets when it is deserialized.
+#[derive(Clone, Copy)]
+pub enum Positions {
+    /// Its own, in a TOML document that starts here.
+    After(usize),
+    /// This one. JSON's parser cannot say where each value is.
+    At(usize),
 }
 
-/// Runs `read`, which deserializes JSON. Every [`Spanned`] in it gets this position.
-pub fn at_json_position<T>(position: usize, read: impl FnOnce() -> T) -> T {
-    JSON_POSITION.set(Some(position));
+thread_local! {
+    /// Serde has no other way to pass this down.
+    static POSITIONS: Cell<Positions> = const { Cell::new(Positions::After(0)) };
+}
+
+/// Runs `read`, which deserializes a text.
+pub fn with_positions<T>(positions: Positions, read: impl FnOnce() -> T) -> T {
+    let outer = POSITIONS.replace(positions);
     let value = read();
-    JSON_POSITION.set(None);
+    POSITIONS.set(outer);
     value
 }
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Spanned<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if let Some(position) = JSON_POSITION.get() {
-            let span = position..position + 1;
-            return T::deserialize(deserializer).map(|value| Self { value, span });
+        match POSITIONS.get() {
+            Positions::After(start) => {
+                toml::Spanned::deserialize(deserializer).map(|spanned| Self {
+                    span: start + spanned.span().start..start + spanned.span().end,
+                    value: spanned.into_inner(),
+                })
+            }
+            Positions::At(position) => {
+                let span = position..position + 1;
+                T::deserialize(deserializer).map(|value| Self { value, span })
+            }
         }
-        toml::Spanned::deserialize(deserializer).map(|spanned| Self {
-            span: spanned.span(),
-            value: spanned.into_inner(),
-        })
     }
 }
 
@@ -133,7 +147,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Items<T> {
             type Value = Items<T>;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a sequence")
+                f.write_str("one value, or a list in [ ]")
             }
 
             fn visit_seq<S: SeqAccess<'de>>(self, seq: S) -> Result<Self::Value, S::Error> {
@@ -231,12 +245,15 @@ impl<'de> Deserialize<'de> for Scalar {
                 Ok(Self(plain.to_string()))
             }
             other => Err(D::Error::custom(format!(
-                "invalid type: {}, expected a string or a whole number",
+                "invalid type: {}, expected text or a whole number",
                 other.type_str()
             ))),
         }
     }
 }
+
+/// Stands for a secret that `check --no-secrets` does without. It suits a header, and is valid base64.
+const STAND_IN: &str = "unsetunsetunsetunsetunsetunsetunsetunset";
 
 /// Where a secret is kept, if not in the file itself.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -247,6 +264,8 @@ impl<'de> Deserialize<'de> for Scalar {
 pub struct Elsewhere {
     /// An environment variable; blanks around its value are dropped.
     env: Option<Spanned<String>>,
+    /// The text to use if that variable is not set, or is empty.
+    default: Option<String>,
     /// A file; blanks around its text are dropped.
     file: Option<Spanned<String>>,
     /// Text to put before it, such as "Bearer ".
@@ -278,22 +297,9 @@ impl Secret {
                 return None;
             }
             Either::Text(text) => text.clone(),
-            Either::Other(Elsewhere {
-                env: Some(name),
-                file: None,
-                prefix,
-            }) => prefix.clone().unwrap_or_default() + &source.read(name, environment_variable)?,
-            Either::Other(Elsewhere {
-                env: None,
-                file: Some(path),
-                prefix,
-            }) => prefix.clone().unwrap_or_default() + source.read_file(path, files)?.trim(),
-            Either::Other(_) => {
-                source.report_missing(
-                    &self.span,
-                    "write either { env = \"NAME\" } or { file = \"PATH\" }",
-                );
-                return None;
+            Either::Other(elsewhere) => {
+                let secret = elsewhere.read(&self.span, source, files)?;
+                elsewhere.prefix.clone().unwrap_or_default() + &secret
             }
         };
         Some(SecretText(text))
@@ -317,13 +323,37 @@ impl Secret {
     }
 }
 
-fn environment_variable(name: &str) -> Result<String, &'static str> {
-    match std::env::var(name) {
-        Ok(value) => Ok(value.trim().into()),
-        Err(VarError::NotPresent) => Err(
-            "set this environment variable; the service reads /etc/default/tidegate when it starts",
-        ),
-        Err(VarError::NotUnicode(_)) => Err("set this environment variable to UTF-8 text"),
+impl Elsewhere {
+    /// The secret without its prefix. A failure is reported.
+    fn read(&self, span: &Range<usize>, source: &Source, files: &mut Files) -> Option<String> {
+        match (&self.env, &self.file, &self.default) {
+            (Some(name), None, default) => {
+                let value = variables::read(name)
+                    .inspect_err(|message| source.report_value(name, message))
+                    .ok()?;
+                let value = value.filter(|value| !value.is_empty() || default.is_none());
+                let excuse = || {
+                    source
+                        .report_unset(&name.span, name)
+                        .then(|| STAND_IN.into())
+                };
+                value.or(default.clone()).or_else(excuse)
+            }
+            (None, Some(path), None) if source.excuses_file(path) => Some(STAND_IN.into()),
+            (None, Some(path), None) => {
+                // The path is not quoted, since it may be the secret, pasted in the wrong place.
+                let report = |error: &_| {
+                    source.report_value(path, format!("the secret's file: {}", unreadable(error)))
+                };
+                let text = files.read(&source.path_of(path)).inspect_err(report).ok()?;
+                Some(text.trim().into())
+            }
+            _ => {
+                let remedy = "write either { env = \"NAME\" }, which may have a `default`, or { file = \"PATH\" }";
+                source.report_missing(span, remedy);
+                None
+            }
+        }
     }
 }
 

@@ -19,7 +19,7 @@ impl Gate {
 
     /// `is_check` says that another proxy asks about the request.
     #[inline(always)]
-    pub(super) fn plan_as(
+    pub(crate) fn plan_as(
         self: Arc<Self>,
         is_check: bool,
         request: &Request,
@@ -68,6 +68,11 @@ impl Ticket {
 }
 
 impl Planned {
+    /// For `[[tests]]`: takes the request to have a valid credential of this caller.
+    pub(crate) fn assume_identity(&mut self, identity: Arc<Identity>) {
+        self.ticket.callers.add(identity);
+    }
+
     /// For `replay`: takes the identities that an access log gives, and trusts the headers in it.
     pub fn assume(&mut self, identities: &[Arc<Identity>]) {
         let callers = &mut self.ticket.callers;

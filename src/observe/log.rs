@@ -3,19 +3,23 @@
 //! Pingora's `log` lines are left out: callers can cause them at will, and they quote query
 //! strings and headers, which may hold credentials.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Instant;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::FmtContext;
 use tracing_subscriber::fmt::format::{self, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::registry::{LookupSpan, Registry};
+use tracing_subscriber::reload;
+
+/// Replaces the filter of the log, once that has been started.
+static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
 /// Logs to standard error from a background thread, so a stalled pipe loses lines but blocks no
 /// request. Dropping the returned guard flushes the lines that are still queued.
-pub(crate) fn start_logging() -> impl Drop {
+pub(crate) fn start_logging(level: Level) -> impl Drop {
     let (writer, guard) = tracing_appender::non_blocking::NonBlockingBuilder::default()
         .buffered_lines_limit(1024)
         .finish(std::io::stderr());
@@ -28,11 +32,25 @@ pub(crate) fn start_logging() -> impl Drop {
     } else {
         lines.boxed()
     };
+    let (filter, handle) = reload::Layer::new(own_lines(level));
+    FILTER.get_or_init(|| handle);
     tracing_subscriber::registry()
+        .with(filter)
         .with(lines)
-        .with(Targets::new().with_target("tidegate", LevelFilter::INFO))
         .init();
     guard
+}
+
+/// From now on, logs only the lines that are at least this severe.
+pub(crate) fn set_log_level(level: Level) {
+    if let Some(filter) = FILTER.get() {
+        // This fails only if the subscriber is gone, and then there is no log to filter.
+        let _ = filter.reload(own_lines(level));
+    }
+}
+
+fn own_lines(level: Level) -> Targets {
+    Targets::new().with_target("tidegate", level)
 }
 
 /// Whether standard error is the systemd journal. `JOURNAL_STREAM` may have been inherited from a

@@ -18,7 +18,7 @@ pub(crate) use access_log::{AccessLog, Line, LogEntry, LoggedCall};
 pub(crate) use activity::{Activity, CallerTotals, Event, History};
 pub(crate) use counter_label::CounterLabel;
 pub(crate) use log::warn_rarely;
-pub(crate) use log::{LogThrottle, journal_priority, start_logging};
+pub(crate) use log::{LogThrottle, journal_priority, set_log_level, start_logging};
 pub(crate) use metrics::{BANS, Decision, Delivery, Metrics, ModelCount, Outcome, crawler_index};
 pub(crate) use proxy_watch::ProxyWatch;
 pub(crate) use refusals::{Cause, Refusal};

@@ -10,6 +10,7 @@ use super::writers::WriteWatcher;
 use crate::admin::Node;
 use crate::clock::{Clock, MonoTime, SECOND, Span};
 use crate::config::{Files, Policy, Stamps};
+use crate::observe::set_log_level;
 use crate::proxy::Live;
 use anyhow::Result;
 use sd_notify::NotifyState;
@@ -50,6 +51,7 @@ impl Reloader {
     pub fn new(assembler: Assembler, lists: Lists, stamps: Stamps, node: &'static Node) -> Self {
         let mut writes = WriteWatcher::new();
         writes.watch(&stamps);
+        log_files(&stamps);
         node.status().feeds = lists.feeds().to_vec();
         Self {
             assembler,
@@ -84,6 +86,10 @@ impl Reloader {
             } else {
                 self.stamps.clone()
             };
+            // A file that has just appeared may still be open, and its events are among those to read.
+            if !seen.lists_same_files(&last_seen) {
+                self.writes.watch(&seen);
+            }
             self.writes.read_events();
             let has_changed = seen != self.stamps;
             polls_since_change = if has_changed {
@@ -101,7 +107,7 @@ impl Reloader {
             let files = if got_signal {
                 Some(Files::default())
             } else {
-                self.read_between_writes(self.stamps.clone()).await
+                self.read_between_writes(last_seen.clone()).await
             };
             if let Some(files) = files {
                 self.reload(files).await;
@@ -207,7 +213,9 @@ impl Reloader {
             .assembler
             .build(Arc::new(policy), Some(&previous))
             .await?;
+        set_log_level(live.gate.policy.server.log_level);
         warn_of_reset_limits(&previous.gate.policy, &live.gate.policy);
+        log_files(&self.stamps);
         self.publish(live);
         self.node.status().feeds = lists.feeds().to_vec();
         self.fetching = lists.keep_fetching(self.node.proxy.clock);
@@ -275,6 +283,12 @@ pub(super) fn log_policy(event: &str, policy: &Policy) {
         tracing::warn!("{note}");
     }
     tracing::info!("{event}: {}", policy.summary());
+}
+
+fn log_files(stamps: &Stamps) {
+    for path in stamps.paths() {
+        tracing::debug!("the configuration uses {}", path.display());
+    }
 }
 
 /// Warns of each limit that keeps its name but loses its counters.

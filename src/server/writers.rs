@@ -45,7 +45,11 @@ impl WriteWatcher {
     /// may now point elsewhere.
     pub fn watch(&mut self, files: &Stamps) {
         let Some(inotify) = &self.inotify else { return };
-        self.files = files.paths().filter_map(real_path).collect();
+        self.files = files
+            .paths()
+            .iter()
+            .filter_map(|path| real_path(path))
+            .collect();
         self.open.retain(|path| self.files.contains(path));
         let writes = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
         let in_directory = writes

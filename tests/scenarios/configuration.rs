@@ -42,11 +42,11 @@ fn all_the_errors_come_at_once_each_with_its_line_and_remedy() {
     );
     let remedies = [
         ":6: unknown key `threds`: did you mean `threads`?",
-        ":7: invalid type",
+        ":7: `server.express` takes true or false, not text",
         ":9: unknown key `rat`",
         ":10: unknown value `smoth`",
         ":11: \"acount\": did you mean",
-        ":13: invalid type",
+        ":13: `routes.paths` takes text in quotes, not a number",
     ];
     assert_eq!(shapes.len(), remedies.len(), "{shapes:#?}");
     shapes
@@ -194,6 +194,149 @@ fn each_kind_of_error_names_its_cause() {
     }
 }
 
+#[track_caller]
+fn assert_one_error(lines: &str, others: &[(&str, &str)], cause: &str) {
+    let errors = check(lines, others);
+    assert!(
+        errors.len() == 1 && errors[0].contains(cause),
+        "{lines} gave {errors:#?}"
+    );
+}
+
+#[test]
+fn a_word_from_another_tool_gets_the_word_for_it() {
+    let limit = |keys: &str| one_limit(&format!("rate = '5/min'\n{keys}"));
+    let route = |keys: &str| format!("[[routes]]\npaths = '/a'\n{keys}");
+    for (lines, advice) in [
+        (limit("per = 'ip'"), "write \"address\""),
+        (limit("per = '$binary_remote_addr'"), "write \"address\""),
+        (limit("per = 'consumer'"), "write \"account\""),
+        (limit("algorithm = 'token_bucket'"), "write \"smooth\""),
+        (limit("algorithm = 'sliding-window'"), "write \"smooth\""),
+        (limit("dry_run = true"), "shadow = true"),
+        (limit("whitelist = []"), "`exempt` under [server]"),
+        (limit("limit_by = 'ip'"), "a limit's `per`"),
+        (limit("sourceCriterion = {}"), "a limit's `per`"),
+        (limit("max_tokens = 5"), "`burst`"),
+        (route("backend = 'a'"), "a route's `upstream`"),
+        (route("proxy_pass = 'a'"), "a route's `upstream`"),
+        ("backend = 'a'".into(), "an upstream's `servers`"),
+        ("[backend.a]".into(), "[upstreams.NAME]"),
+        ("[bounds]\nmaxconn = 5".into(), "`connections`"),
+        (
+            "[[routes]]\npaths = '~ ^/api'".into(),
+            "not a regular expression",
+        ),
+        (
+            "[[routes]]\npaths = '/a\\.php$'".into(),
+            "not a regular expression",
+        ),
+        ("[[routes]]\npaths = '^~ /img/'".into(), "write \"/img/**\""),
+        ("[[routes]]\npaths = '= /a'".into(), "write \"/a\""),
+    ] {
+        assert_one_error(&lines, &[], advice);
+    }
+}
+
+#[test]
+fn a_wrong_type_a_repeat_or_an_empty_name_names_its_key() {
+    let route = |keys: &str| format!("[[routes]]\npaths = '/a'\n{keys}");
+    for (lines, cause) in [
+        (
+            route("cost = { a = 5 }"),
+            "`routes.cost` takes a whole number, not a table",
+        ),
+        (
+            route("cost = -1"),
+            "`routes.cost` takes a whole number, from 0 up",
+        ),
+        (route("usage = 'yes'"), "`routes.usage` takes true or false"),
+        (route("methods = [1]"), "`routes.methods` takes text"),
+        (
+            route("mcp.refuse = true"),
+            "`routes.mcp.refuse` takes one word",
+        ),
+        (route("mcp.refuse = { a = 1 }"), "`routes.mcp.refuse`"),
+        (
+            one_limit("rate = 1.5"),
+            "`limits.limit.rate` takes text or a whole number",
+        ),
+        (route("paths = '/b'"), ":7: `paths` is given twice"),
+        ("[server]\n[server]".into(), ":6: `server` is given twice"),
+        (route("name = ''"), "`routes.name` is empty"),
+        (route("name = ' '"), "`routes.name` is empty"),
+        (route("upstream = ''"), "`routes.upstream` is empty"),
+        (route("mcp.count = ['']"), "`routes.mcp.count` is empty"),
+        (
+            route("mcp.tool_costs.'' = 1"),
+            "a name under `routes.mcp.tool_costs` is empty",
+        ),
+        ("[replies.'']".into(), "a name under `replies` is empty"),
+        (
+            "[limits.'']\nrate = '1/s'".into(),
+            "a name under `limits` is empty",
+        ),
+        (
+            one_limit("rate = '1/s'\nplans.'' = '2/s'"),
+            "under `limits.limit.plans` is empty",
+        ),
+        (
+            one_limit("rate = '1/s'\noverrides = [{ account = '', rate = '2/s' }]"),
+            "account` is empty",
+        ),
+    ] {
+        assert_one_error(&lines, &[], cause);
+    }
+    let listed = one_limit("rate = '1/s'\noverrides = [{ file = 'deals.json' }]");
+    for (json, cause) in [
+        (
+            r#"[{"account": "a", "rate": "1/s", "burst": {"a": 1}}]"#,
+            "`burst` takes a whole number",
+        ),
+        (
+            r#"[{"account": "a", "rate": "1/s", "rate": "2/s"}]"#,
+            "`rate` is given twice",
+        ),
+        (r#"[{"account": "", "rate": "1/s"}]"#, "is empty"),
+    ] {
+        assert_one_error(&listed, &[("deals.json", json)], cause);
+    }
+}
+
+#[test]
+fn check_notes_what_would_mean_more_in_another_proxy() {
+    let notes = |file: &str| {
+        let site = crate::teams::folder(&[("tidegate.toml", &format!("{START}{file}"))]);
+        let said = output(&mut crate::teams::check(&site));
+        said.lines().skip(1).collect::<String>()
+    };
+    for (paths, note) in [
+        ("'/api/v[0-9]+/**'", "is not read as a regular expression"),
+        ("'/api/.*'", "is not read as a regular expression"),
+        (
+            "'/api/'",
+            "tidegate.toml:6: \"/api/\" matches that path alone",
+        ),
+        ("'/'", "write \"/**\""),
+    ] {
+        assert_has(&notes(&format!("[[routes]]\npaths = {paths}")), note);
+    }
+    assert_eq!(
+        notes("[[routes]]\npaths = ['/api/', '/api/**', '/c++', '/a.*']"),
+        ""
+    );
+    let plan = |rate: &str| {
+        notes(&one_limit(&format!(
+            "rate = '10/min'\nplans.pro = '{rate}'"
+        )))
+    };
+    assert_has(
+        &plan("1000/h"),
+        "different periods, \"10/min\" and \"1000/h\"",
+    );
+    assert_eq!(plan("100/60s") + &plan("unlimited"), "");
+}
+
 #[test]
 fn an_error_in_the_keys_file_has_that_files_line_and_repeats_no_secret() {
     let errors = check(
@@ -317,6 +460,7 @@ fn every_toml_block_in_the_docs_is_valid() {
     for name in ["asn.mmdb", "country.mmdb"] {
         std::fs::copy(site.path("a.mmdb"), site.path(name)).unwrap();
     }
+    std::fs::create_dir(site.path("teams")).unwrap();
     let mut blocks = 0;
     for page in [files_under("", "md"), files_under("docs", "md")].concat() {
         for block in std::fs::read_to_string(&page)

@@ -125,3 +125,19 @@ fn no_request_fails_under_wrk_across_100_reloads() {
         load.log()
     );
 }
+
+#[test]
+fn the_log_level_applies_on_reload() {
+    let site = Site::start("");
+    site.reload("server.log_level = 'error'");
+    assert!(!site.after(|| site.configure(&at("60/mn"))));
+    site.process().wait_for("not reloaded: ");
+    let log = site.process().log();
+    assert!(
+        !log.contains("INFO reloaded") && !log.contains("DEBUG"),
+        "{log}"
+    );
+    site.reload("server.log_level = 'debug'");
+    site.process().wait_for("DEBUG the configuration uses ");
+    site.process().wait_for("INFO reloaded");
+}

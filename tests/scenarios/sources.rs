@@ -219,7 +219,7 @@ fn addresses_and_overrides_follow_their_urls_and_counts_stay() {
     });
     // Whoever serves a list cannot make tidegate read a file.
     overrides.serve(r#"[{"addresses": [{"file": "admin.token"}], "rate": "5/h"}]"#);
-    site.process().wait_for("only the main file may name");
+    site.process().wait_for("a list may not name");
 }
 
 #[test]
