@@ -24,6 +24,10 @@ pub(super) fn merge(file: &mut File, source: &mut Source, files: &mut Files) {
                 continue;
             }
         };
+        if text.trim().is_empty() {
+            let path = quoted(&path.to_string_lossy());
+            source.note(&pattern.span, format!("{path} is empty"));
+        }
         source.append(&path, text);
         let Some(included) = source.parse_document::<IncludedFile>(source.last()) else {
             continue;

@@ -116,6 +116,8 @@ impl Source {
         let line = line.unwrap_or_default();
         let hint = if line.contains(is_curly) {
             "; use straight quotes (\")"
+        } else if line.trim_start().starts_with("```") {
+            "; remove the lines of backticks that were copied with it"
         } else if line.contains('\u{a0}') {
             "; the line has a non-breaking space, so retype its spaces"
         } else {

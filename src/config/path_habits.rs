@@ -5,7 +5,11 @@ use super::redact::quoted;
 use super::source::Source;
 use super::values::each;
 use crate::matching::PathGlob;
+use crate::words::counted;
+use std::collections::HashSet;
 
+/// The notes are also logged at each reload, and one habit may be in every route.
+const MAX_NOTES: usize = 10;
 const NO_EXPRESSIONS: &str = "write * for any text in one segment, or ** for any number of segments, and list each alternative by itself";
 
 /// Parses an entry of `paths`. If it is invalid in the manner of another proxy, the error says so.
@@ -26,27 +30,38 @@ pub(super) fn parse(text: &str) -> Result<PathGlob, String> {
     })
 }
 
-/// Notes each valid path that matches less than it would in another proxy.
+/// Notes the valid paths that match less than they would in another proxy.
 pub(super) fn note(file: &File, source: &Source) {
-    let all_paths = || file.routes.iter().flat_map(|route| each(&route.paths));
-    let all: std::collections::HashSet<_> = all_paths().map(|path| path.value).collect();
-    for path in all_paths() {
-        let message = if is_expression(&path) {
-            format!("is not read as a regular expression: {NO_EXPRESSIONS}")
-        } else if path.contains("/<") {
-            "matches < and > themselves: write {name} for any one segment".into()
-        } else if path.ends_with('/')
-            && !path.ends_with("**/")
-            // Beside a route for all that is below it, it is meant to be exact.
-            && !all.contains(&format!("{}**", path.value))
-        {
-            let wider = all_below(&path);
-            format!("matches that path alone: for all that is below it, write {wider}")
-        } else {
-            continue;
-        };
-        source.note(&path.span, format!("{} {message}", quoted(&path)));
+    let paths = || file.routes.iter().flat_map(|route| each(&route.paths));
+    let all: HashSet<_> = paths().map(|path| path.value).collect();
+    let mut remarks = paths().filter_map(|path| Some((remark(&path, &all)?, path)));
+    for (remark, path) in remarks.by_ref().take(MAX_NOTES) {
+        source.note(&path.span, format!("{} {remark}", quoted(&path)));
     }
+    if let Some((_, path)) = remarks.next() {
+        let rest = counted(1 + remarks.count() as u64, "more path");
+        source.note(
+            &path.span,
+            format!("the same goes for {rest}, from here on"),
+        );
+    }
+}
+
+fn remark(path: &str, all: &HashSet<String>) -> Option<String> {
+    if is_expression(path) {
+        return Some(format!(
+            "is not read as a regular expression: {NO_EXPRESSIONS}"
+        ));
+    }
+    if path.contains("/<") {
+        return Some("matches < and > themselves: write {name} for any one segment".into());
+    }
+    let looks_like_prefix = path.ends_with('/') && !path.ends_with("**/");
+    // Beside a route for all that is below it, it is meant to be exact.
+    (looks_like_prefix && !all.contains(&format!("{path}**"))).then(|| {
+        let wider = all_below(path);
+        format!("matches that path alone: for all that is below it, write {wider}")
+    })
 }
 
 fn all_below(prefix: &str) -> String {

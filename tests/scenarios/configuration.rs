@@ -88,6 +88,7 @@ fn each_kind_of_error_names_its_cause() {
         (one_limit("rate = '1/367day'"), "366 days"),
         (one_limit("rate = '9/month'"), "months differ in length"),
         (one_limit("rate = “5/min”"), "straight quotes"),
+        ("```toml".into(), "lines of backticks"),
         (limit("burst = 2"), "algorithm = \"smooth\""),
         (limit("algorithm = 'calendar'"), "hour, day, week or month"),
         (
@@ -324,6 +325,11 @@ fn check_notes_what_would_mean_more_in_another_proxy() {
     assert_eq!(
         notes("[[routes]]\npaths = ['/api/', '/api/**', '/c++', '/a.*']"),
         ""
+    );
+    let many: Vec<_> = (0..25).map(|number| format!("/{number}/")).collect();
+    assert_has(
+        &notes(&format!("[[routes]]\npaths = {many:?}")),
+        "15 more paths",
     );
     let plan = |rate: &str| {
         notes(&one_limit(&format!(

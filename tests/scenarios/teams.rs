@@ -233,6 +233,9 @@ fn an_included_file_applies_when_it_appears_is_edited_or_goes() {
     assert!(site.after(|| site.write("teams/a.toml", team("a", "6/min"))));
     assert_eq!(site.get("/a").status_and_usage(), (200, 6, 4));
 
+    assert!(site.after(|| site.write("teams/b.toml", "")));
+    site.process().wait_for("b.toml\" is empty");
+
     assert!(site.after(|| std::fs::remove_file(site.path("teams/a.toml")).unwrap()));
     assert_eq!(limit_at(&site, "/a"), None);
 }
