@@ -128,7 +128,7 @@ mod tests {
         )
         .unwrap();
         report
-            .fill(callers.map(|caller| (caller.into(), 7)).into())
+            .fill(callers.map(|caller| (caller.into(), 7)).into(), None)
             .unwrap();
         let expected = "period,account,app,used\n\
                         2027-01,'=1+1,,7\n\
