@@ -18,13 +18,35 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: An upstream has no healthy server.
+          summary: "The upstream {{ $labels.upstream }} has no healthy server."
+      # The histogram counts each request that got the head of a response, so the rest are added.
       - alert: TidegateUpstreamErrors
-        expr: rate(tidegate_upstream_errors_total[5m]) > 0.05 * rate(tidegate_upstream_seconds_count[5m])
+        expr: >
+          sum without (cause) (rate(tidegate_upstream_failures_total{cause!="upstream_status"}[5m]))
+          > 0.05 * (rate(tidegate_upstream_response_seconds_count[5m])
+          + sum without (cause) (rate(tidegate_upstream_failures_total{cause!~"upstream_status|body_.*"}[5m])))
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: More than one forwarded request in twenty gets no complete response.
+          summary: "More than one request in twenty to {{ $labels.upstream }} gets no complete response."
+      # An upstream is compared with itself, since a language model is slow on its best day.
+      - alert: TidegateUpstreamSlow
+        expr: >
+          rate(tidegate_upstream_response_seconds_sum[5m]) / rate(tidegate_upstream_response_seconds_count[5m]) > 1
+          > 3 * rate(tidegate_upstream_response_seconds_sum[1d] offset 1h)
+          / rate(tidegate_upstream_response_seconds_count[1d] offset 1h)
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The upstream {{ $labels.upstream }} takes three times as long as usual."
+      - alert: TidegateRouteErrors
+        expr: >
+          sum without (status) (rate(tidegate_responses_total{status="5xx"}[5m]))
+          > 0.05 * sum without (status) (rate(tidegate_responses_total[5m]))
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "More than one response in twenty on {{ $labels.route }} is a 5xx. The access log has the cause."
       - alert: TidegateRefusingMost
         expr: >
           sum without (outcome) (rate(tidegate_requests_total{outcome="refused"}[5m]))
@@ -32,7 +54,7 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: A route refuses most of its requests. Run tidegate top.
+          summary: "The route {{ $labels.route }} refuses most of its requests. Run tidegate top."
       - alert: TidegateEvictingCounters
         expr: increase(tidegate_keys_evicted_total[5m]) > 0
         labels: { severity: warning }
@@ -87,3 +109,67 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Events wait, and the receiver takes none. See the log.
+      - alert: TidegateEventsDropped
+        expr: >
+          increase(tidegate_events_total{result="dropped"}[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Events were dropped, and will not be delivered."
+      - alert: TidegateSourceMissing
+        expr: >
+          tidegate_source_age_seconds == +Inf
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.source }} has never given a good list. See the log."
+      - alert: TidegateCallerAtBound
+        expr: >
+          rate(tidegate_bounds_reached_total{bound=~".*_per_.*"}[5m]) > 0
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: "A caller keeps reaching {{ $labels.bound }}. The log names it."
+      - alert: TidegateFlood
+        expr: >
+          rate(tidegate_refusals_paced_total[5m]) > 0
+        for: 15m
+        labels: { severity: info }
+        annotations:
+          summary: "An address is refused so often that its refusals are held back. Run tidegate top."
+      - alert: TidegateBanningMany
+        expr: >
+          increase(tidegate_bans_total[10m]) > 50
+        labels: { severity: warning }
+        annotations:
+          summary: "The limit {{ $labels.limit }} is banning many callers. Run tidegate top."
+      - alert: TidegateTokensSurging
+        expr: >
+          sum without (kind) (rate(tidegate_tokens_total{kind!="cached"}[5m])) > 100
+          > 5 * sum without (kind) (rate(tidegate_tokens_total{kind!="cached"}[1d] offset 1h))
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} on {{ $labels.route }} uses five times its usual tokens. Run tidegate top."
+      - alert: TidegateTokensEstimated
+        expr: >
+          sum without (usage) (rate(tidegate_model_calls_total{usage="estimated"}[15m]))
+          > 0.5 * sum without (usage) (rate(tidegate_model_calls_total[15m]))
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Most calls of {{ $labels.model }} on {{ $labels.route }} report no usage, so their tokens are a guess."
+      - alert: TidegateCrawlerImpostors
+        expr: >
+          sum without (standing, outcome) (rate(tidegate_crawler_requests_total{standing="impostor"}[15m])) > 1
+          > 0.5 * sum without (standing, outcome) (rate(tidegate_crawler_requests_total[15m]))
+        for: 30m
+        labels: { severity: info }
+        annotations:
+          summary: "Most requests that name {{ $labels.crawler }} come from other addresses than its own."
+      - alert: TidegateAccessLogDropping
+        expr: >
+          rate(tidegate_access_log_dropped_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The access log is losing lines."

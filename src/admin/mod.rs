@@ -140,8 +140,10 @@ fn gauges(node: &Node, live: &Live) -> Gauges {
     let mut healthy_servers = Vec::new();
     for upstream in &live.upstreams {
         let servers = upstream.health(now);
-        let healthy = servers.iter().filter(|(_, is_healthy)| *is_healthy).count();
-        healthy_servers.push((upstream.config.name.clone(), healthy));
+        let in_use = servers
+            .iter()
+            .filter(|server| server.is_healthy != Some(false));
+        healthy_servers.push((upstream.config.name.clone(), in_use.count()));
     }
     Gauges {
         connections: node.proxy.connections(),

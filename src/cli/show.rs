@@ -183,15 +183,27 @@ pub(super) fn usage(usage: &Value) -> String {
 pub(super) fn refusal(refusal: &Value) -> String {
     let request = format!("{} {}", text(&refusal["method"]), text(&refusal["path"]));
     let mut facts = Facts::default();
-    facts.add("refused", optional(&refusal["time"]));
-    facts.add("request", request);
+    let verdict = if refusal["verdict"] == "failed" {
+        "failed"
+    } else {
+        "refused"
+    };
+    facts.add(verdict, optional(&refusal["time"]));
+    facts.add("request", (refusal["method"] != "").then_some(request));
     facts.add("route", optional(&refusal["route"]));
     facts.add("address", optional(&refusal["address"]));
     facts.add("credential", optional(&refusal["identity"]));
     facts.add("counted as", optional(&refusal["caller"]));
     facts.add("anonymous, since", optional(&refusal["anonymous"]));
     facts.add("because", optional(&refusal["reason"]));
-    facts.add("told to wait", optional_seconds(&refusal["retry_after"]));
+    facts.add("cause", optional(&refusal["cause"]));
+    let wait = refusal["retry_after"].as_u64().map(|seconds| {
+        let mut wait = Vec::new();
+        crate::reply::put_wait(&mut wait, seconds);
+        String::from_utf8_lossy_owned(wait)
+    });
+    facts.add("told to wait", wait);
+    facts.add("lifts at", optional(&refusal["lifts_at"]));
     facts.into_text()
 }
 

@@ -351,7 +351,7 @@ tables! {
         weighted: Option<Spanned<bool>>,
         /// What each request or call is charged. It wins over the route's.
         cost: Option<Number>,
-        /// On an MCP route, the text of its tool error. It wins over the route's.
+        /// The text of its refusals: in the default body, a tool error or a model's error.
         message: Option<Text>,
         /// For "calendar": the shares of the allowance at which an event is sent, such as [0.8, 1.0].
         warn_at: Option<Spanned<Items<f64>>>,

@@ -55,7 +55,7 @@ pub struct Limit {
     pub refusal: Option<Arc<CustomReply>>,
     /// What each request or call is charged, in place of the route's cost.
     pub cost: Option<u64>,
-    /// The text of its tool error, in place of the route's.
+    /// The text of its refusals, in place of the default or the route's.
     pub message: Option<Template>,
     /// Set if what each known caller spends is kept for billing. It finds the periods.
     pub usage_periods: Option<Calendar>,

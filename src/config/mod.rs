@@ -49,7 +49,7 @@ pub use allowance::{Allowance, Tier};
 pub use allowances::Basis;
 pub use ban::BanRule;
 pub use bounds::Bounds;
-pub use calendar::Calendar;
+pub use calendar::{Calendar, Unit as CalendarUnit};
 pub use conditions::Filter;
 pub use credentials::{Claims, Credentials, Introspect, Jwt, KeySet};
 pub use error::{ConfigError, ConfigErrors};

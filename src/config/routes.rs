@@ -30,7 +30,7 @@ use std::sync::Arc;
 const UNMATCHED: &str = "unmatched";
 const MAX_DELAY: Span = MINUTE.times(5);
 const DEFAULT_MAX_BODY: usize = 8 << 20;
-const DEFAULT_TOOL_ERROR: &str = "Too many tool calls. Try again in ${retry_after} seconds.";
+const DEFAULT_TOOL_ERROR: &str = "Too many tool calls. ${detail}";
 
 /// What happens to the requests that a route matches.
 #[derive(Debug)]

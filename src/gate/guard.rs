@@ -11,8 +11,8 @@ use crate::caller::{AnonymousReason, Source};
 use crate::clock::{Clock, SECOND, Span};
 use crate::config::{Per, Route};
 use crate::message::{MethodOverrides, Request};
-use crate::observe::Outcome;
-use crate::reply::Problem;
+use crate::observe::{Outcome, Reason};
+use crate::reply::{Cause, Problem};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 const UNSAFE_IN_QUOTES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b' ');
@@ -99,36 +99,35 @@ impl Ticket {
         let awaits_keys = self.gate.policy.credentials.awaits_keys;
         let may_be_listed = awaits_keys && reason != Some(AnonymousReason::Missing);
         if may_be_listed || reason == Some(AnonymousReason::Unavailable) {
-            return self.reject(&Problem::UNCHECKED_CREDENTIAL, request, clock);
+            let cause = match reason {
+                Some(AnonymousReason::Unavailable) => Cause::IdentityDown,
+                _ => Cause::KeysNotLoaded,
+            };
+            return self.reject(&Problem::unchecked_credential(cause), request, clock);
         }
         let outcome = self.charge_stranger(request, clock).await;
         if outcome == ChargeOutcome::Refused {
             return self.refuse(outcome, request, None, clock).await;
         }
-        self.begin_reply(Outcome::Unauthorized);
-        if let Some(hold) = self.pacing_hold(SECOND) {
-            self.hold_refusal(hold, clock).await;
-        }
-        self.record_refusal(request, None);
+        self.begin_refusal(Outcome::Unauthorized, SECOND, clock)
+            .await;
         let problem = match reason {
+            Some(AnonymousReason::Throttled) => {
+                let problem = Problem::unchecked_credential(Cause::TokenThrottled);
+                return self.reply_to_problem(&problem, clock);
+            }
             Some(AnonymousReason::Missing) => Problem::NO_CREDENTIAL,
-            Some(AnonymousReason::Throttled) => Problem::UNCHECKED_CREDENTIAL,
             _ => Problem::BAD_CREDENTIAL,
         };
-        let headers = self.limit_headers(clock);
-        let reply = if problem.status == 503 {
-            headers.problem(&problem, problem.retry_after())
-        } else {
-            let route = self.guarded_route().unwrap_or(self.route());
-            let challenge = self.challenge(route, request, &problem);
-            headers.unauthorized(
-                route.unauthorized.as_deref(),
-                problem,
-                &challenge,
-                request.target,
-            )
-        };
-        drop(headers);
+        self.record_reason(|| Reason::Unauthorized);
+        let route = self.guarded_route().unwrap_or(self.route());
+        let challenge = self.challenge(route, request, &problem);
+        let reply = self.limit_headers(clock).unauthorized(
+            route.unauthorized.as_deref(),
+            problem,
+            &challenge,
+            request.target,
+        );
         Replied::new(self, reply)
     }
 

@@ -24,6 +24,7 @@ mod counting;
 mod decide;
 mod delay;
 mod events;
+mod failure;
 mod forwarded_headers;
 mod guard;
 mod identify;
@@ -63,7 +64,7 @@ use crate::counter::{
     Algorithm, Counters, KeyHasher, LimitId, MAX_COUNT, Quota, Rate, Secret, TooManyRates,
 };
 use crate::identity::Authority;
-use crate::observe::{AccessLog, Activity, Metrics, ProxyWatch, Tally};
+use crate::observe::{AccessLog, Activity, Metrics, ProxyWatch, Tally, UpstreamMetrics};
 use crate::store::Store;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -151,6 +152,8 @@ pub struct Gate {
     limits: Arc<[LimitCounters]>,
     /// The request metrics of each of the policy's routes.
     requests: Arc<[Arc<Tally>]>,
+    /// The metrics of each of the policy's upstreams.
+    upstreams: Arc<[Arc<UpstreamMetrics>]>,
     /// The metrics of each of the policy's crawlers.
     crawlers: Arc<[Arc<Tally>]>,
     /// For each route, the metrics of each of its models.
@@ -241,6 +244,11 @@ impl Gate {
                 .routes
                 .iter()
                 .map(|route| core.metrics.route(&route.name))
+                .collect(),
+            upstreams: policy
+                .upstreams
+                .iter()
+                .map(|upstream| core.metrics.upstream(&upstream.name))
                 .collect(),
             models: policy
                 .routes

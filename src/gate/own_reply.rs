@@ -5,7 +5,7 @@ use crate::clock::{Clock, SECOND};
 use crate::config::Route;
 use crate::index::RouteIndex;
 use crate::message::Request;
-use crate::observe::Outcome;
+use crate::observe::{Outcome, Reason};
 use crate::reply::CustomReply;
 
 /// Whether it turns a request away, and does not serve it.
@@ -44,16 +44,12 @@ impl Ticket {
             .reply
             .as_deref()
             .expect("`replying_route` found a reply");
-        self.record.is_replied_by_route = true;
         self.context.route = route;
         self.context.origin = self.reply_route().style.position_of_origin(request);
         self.settle_without_upstream(custom.status_for_route(), clock);
         if is_refusal(custom) {
-            self.begin_reply(Outcome::Refused);
-            if let Some(hold) = self.pacing_hold(SECOND) {
-                self.hold_refusal(hold, clock).await;
-            }
-            self.record_refusal(request, None);
+            self.begin_refusal(Outcome::Refused, SECOND, clock).await;
+            self.record_reason(|| Reason::RouteReply);
         } else {
             self.begin_reply(self.outcome_of_passing());
         }

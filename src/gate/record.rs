@@ -6,16 +6,23 @@ use super::counting::ChargeOutcome;
 use crate::clock::{MonoTime, Span};
 use crate::index::LimitIndex;
 use crate::message::Request;
-use crate::observe::{self, Event, Line, LogEntry, LoggedCall, Outcome, Refusal};
+use crate::observe::{
+    self, Event, Failure, Line, LogEntry, LoggedCall, MethodAndPath, Outcome, Reason, Refusal,
+    RefusingLimit,
+};
+use crate::reply::{Cause, OverLimit};
 use smallvec::SmallVec;
 
-/// What is gathered about a request for its log line.
+/// What is gathered about a request for its log line, and for `tidegate why`.
 pub(super) struct Record {
     /// `None` if there is no access log.
     pub log: Option<Box<LogEntry>>,
     pub outcome: Option<Outcome>,
-    /// Whether it got a route's `reply`.
-    pub is_replied_by_route: bool,
+    /// The status that the caller gets, or zero until there is one.
+    pub status: u16,
+    pub failure: Option<Box<Failure>>,
+    /// It is empty unless the gate keeps activity.
+    pub method_and_path: MethodAndPath,
     /// How long its refusal was held back.
     pub held_for: Span,
     arrived: MonoTime,
@@ -26,7 +33,9 @@ impl Record {
         Self {
             log: None,
             outcome: None,
-            is_replied_by_route: false,
+            status: 0,
+            failure: None,
+            method_and_path: MethodAndPath::default(),
             held_for: Span::ZERO,
             arrived,
         }
@@ -49,6 +58,18 @@ impl Ticket {
             let index = observe::crawler_index(standing, outcome == Outcome::Refused);
             self.gate.crawlers[position as usize].add(index, 1);
         }
+    }
+
+    /// Counts the response. A failure counts as a 5xx, even where gRPC or the operator words it as a 200.
+    #[inline(always)]
+    pub(super) fn record_status(&mut self, status: u16) {
+        self.record.status = status;
+        let counted = if self.record.failure.is_some() {
+            500
+        } else {
+            status
+        };
+        self.gate.requests[self.context.route].add(observe::response_index(counted), 1);
     }
 
     /// The outcome of a request that its limits have let pass.
@@ -94,34 +115,53 @@ impl Ticket {
         }
     }
 
-    /// Keeps a refusal for `tidegate why`. `cause` is the charge that refused and the stated wait.
-    pub(super) fn record_refusal(&self, request: &Request, cause: Option<(&Charge, Option<u64>)>) {
-        let gate = &*self.gate;
-        if !gate.keeps_activity {
-            return;
+    /// Keeps a refusal or a failure for `tidegate why`.
+    pub(super) fn record_reason(&self, reason: impl FnOnce() -> Reason) {
+        if self.gate.keeps_activity {
+            self.gate.core.activity.record_refusal(Refusal::new(
+                &self.context.request_id,
+                &self.record.method_and_path,
+                &self.reply_route().name,
+                self.caller(),
+                self.now,
+                reason(),
+            ));
         }
-        let route = &self.reply_route().name;
-        let mut refusal = Refusal::new(
-            &self.context.request_id,
-            request,
-            route,
-            self.caller(),
-            self.now,
-        );
-        refusal.is_unauthorized = self.record.outcome == Some(Outcome::Unauthorized);
-        refusal.is_by_route = self.record.is_replied_by_route;
-        if let Some((charge, wait)) = cause {
-            refusal.caused_by(
-                charge.key,
-                gate.limits[charge.limit].id,
-                self.counter_label(charge, request),
-                &self.usage_of(charge),
-                charge.cost,
-                wait,
-            );
-            refusal.is_banned = charge.is_banned();
+    }
+
+    /// The same for a limit's refusal. `retry_after` is the stated wait.
+    pub(super) fn record_refusal(
+        &self,
+        request: &Request,
+        charge: &Charge,
+        shown: &OverLimit,
+        retry_after: Option<u64>,
+    ) {
+        self.record_reason(|| {
+            Reason::Limit(RefusingLimit {
+                key: charge.key,
+                id: self.gate.limits[charge.limit].id,
+                counter_label: self.counter_label(charge, request),
+                shown: OverLimit {
+                    usage: shown.usage.renamed(""),
+                    renewal: shown.renewal.clone(),
+                },
+                cost: charge.cost,
+                retry_after,
+                is_banned: charge.is_banned(),
+            })
+        });
+    }
+
+    /// The same for a request that has failed, once it has its last id and its last cause.
+    #[cold]
+    pub(super) fn record_failure(&mut self) {
+        // A refusal with a 5xx status has been kept as a refusal.
+        if let Some(failure) = self.record.failure.take()
+            && failure.cause != Cause::CustomReply
+        {
+            self.record_reason(|| Reason::Failed(failure, self.record.status));
         }
-        gate.core.activity.record_refusal(refusal);
     }
 
     /// What the request cost after refunds. Where its limits differ, that of one with books of usage
@@ -181,6 +221,8 @@ impl Ticket {
             other_callers: &self.callers.others,
             method_overrides: self.routing.overrides.methods(),
             outcome: self.record.outcome.unwrap_or(Outcome::Uncounted),
+            status: self.record.status,
+            failure: self.record.failure.as_deref(),
             limit: self.refused_by().map(limit_name),
             shadow: shadow_refusal.map(limit_name),
             is_banned: self

@@ -12,7 +12,7 @@ use crate::counter::NEVER;
 use crate::matching::HostName;
 use crate::mcp::Body;
 use crate::message::Request;
-use crate::observe::Outcome;
+use crate::observe::{LogEntry, Outcome, Reason};
 use crate::reply::{Bound, Problem, Reply, refuse_calls};
 use std::sync::Arc;
 
@@ -26,9 +26,10 @@ impl Gate {
     ) -> Reply {
         let mut ticket = Ticket::new(self, Callers::anonymous(peer, false), clock.now());
         ticket.begin_reply(Outcome::Invalid);
-        ticket
-            .limit_headers(clock)
-            .problem(problem, problem.retry_after())
+        if problem.cause.is_some() && ticket.gate.services.log.is_some() {
+            ticket.record.log = Some(LogEntry::of_unread(clock.wall()));
+        }
+        ticket.reply_to_problem(problem, clock).into_reply()
     }
 }
 
@@ -47,10 +48,7 @@ impl Ticket {
         } else {
             Outcome::Invalid
         });
-        let reply = self
-            .limit_headers(clock)
-            .problem(problem, problem.retry_after());
-        Replied::new(self, reply)
+        self.reply_to_problem(problem, clock)
     }
 
     pub(super) fn redirect(
@@ -76,18 +74,10 @@ impl Ticket {
     }
 
     /// The reply to an address that is in `deny`, or is blocked.
-    pub(super) async fn deny(
-        mut self: Box<Self>,
-        request: &Request<'_>,
-        clock: &impl Clock,
-    ) -> Replied {
-        self.begin_reply(Outcome::Refused);
-        if let Some(hold) = self.pacing_hold(NEVER) {
-            self.hold_refusal(hold, clock).await;
-        }
-        self.record_refusal(request, None);
-        let reply = self.limit_headers(clock).problem(&Problem::DENIED, None);
-        Replied::new(self, reply)
+    pub(super) async fn deny(mut self: Box<Self>, clock: &impl Clock) -> Replied {
+        self.begin_refusal(Outcome::Refused, NEVER, clock).await;
+        self.record_reason(|| Reason::Denied);
+        self.reply_to_problem(&Problem::DENIED, clock)
     }
 
     /// The reply to a request whose charges did not pass. `body` holds its MCP calls, if it has any.
@@ -98,7 +88,6 @@ impl Ticket {
         body: Option<&Body<'_>>,
         clock: &impl Clock,
     ) -> Replied {
-        self.begin_reply(Outcome::Refused);
         if self.gate.has_meters {
             self.gate
                 .announce_refusals(&self.charges, self.subject(request), clock);
@@ -121,9 +110,7 @@ impl Ticket {
             ChargeOutcome::TooManyCounters(wait) => wait,
             _ => self.refused_by().map_or(SECOND, |charge| charge.wait),
         };
-        if let Some(hold) = self.pacing_hold(wait) {
-            self.hold_refusal(hold, clock).await;
-        }
+        self.begin_refusal(Outcome::Refused, wait, clock).await;
         let reply = match (outcome, self.refused_by()) {
             (ChargeOutcome::Refused, Some(charge)) => self.refusal(charge, request, body, clock),
             (ChargeOutcome::TooManyCounters(wait), _) => {
@@ -131,9 +118,7 @@ impl Ticket {
                 let problem = Bound::CountersPerCaller.into();
                 self.limit_headers(clock).problem(&problem, retry_after)
             }
-            _ => self
-                .limit_headers(clock)
-                .problem(&Problem::NO_STORE, Some(1)),
+            _ => return self.reply_to_problem(&Problem::NO_STORE, clock),
         };
         Replied::new(self, reply)
     }
@@ -142,6 +127,15 @@ impl Ticket {
     pub(super) fn begin_reply(&mut self, outcome: Outcome) {
         self.record_outcome(outcome);
         self.context.ensure_request_id();
+    }
+
+    /// Counts a request that is turned away, and holds its reply back if it is part of a flood.
+    /// `wait` is the time until the request would pass.
+    pub(super) async fn begin_refusal(&mut self, outcome: Outcome, wait: Span, clock: &impl Clock) {
+        self.begin_reply(outcome);
+        if let Some(hold) = self.pacing_hold(wait) {
+            self.hold_refusal(hold, clock).await;
+        }
     }
 
     fn refusal(
@@ -158,7 +152,8 @@ impl Ticket {
         // The headers must not contradict each other.
         let reset = headers.lead.map_or(1, |lead| lead.reset);
         let wait = headers.exact_wait.map(|wait| wait.seconds().max(reset));
-        self.record_refusal(request, Some((charge, wait)));
+        let shown = self.over_limit(charge, clock);
+        self.record_refusal(request, charge, &shown, wait);
         // An MCP client gets a new token on a 401, and may then have an allowance of its own.
         let has_bad_token = matches!(
             self.caller().identity,
@@ -167,16 +162,13 @@ impl Ticket {
         if route.mcp.is_some() && has_bad_token {
             return headers.problem(&Problem::BAD_TOKEN, None);
         }
-        let values = || headers.template_values(wait.unwrap_or(0), request.target);
+        let values = || headers.refusal_values(&shown, wait.unwrap_or(0), request.target);
+        let message = policy.limits[charge.limit].message.as_ref();
         let never_fits = || Problem::never_fits(charge.cost, &values());
         let tool_error = route.mcp.as_ref().and_then(|mcp| mcp.tool_error.as_ref());
         if let (Some(body), Some(template)) = (body, tool_error) {
-            let template = policy.limits[charge.limit]
-                .message
-                .as_ref()
-                .unwrap_or(template);
             let text = match wait {
-                Some(_) => String::from_utf8(template.render(&values())).unwrap_or_default(),
+                Some(_) => message.unwrap_or(template).render_text(&values()),
                 None => never_fits().detail.into(),
             };
             if let Some(responses) = refuse_calls(body, &text, wait, &self.context.request_id) {
@@ -188,7 +180,7 @@ impl Ticket {
             .as_deref()
             .or(route.refusal.as_deref());
         match wait {
-            Some(wait) => headers.refusal(custom, wait, request.target),
+            Some(wait) => headers.refusal(custom, &shown, message, wait, request.target),
             None => headers.problem(&never_fits(), None),
         }
     }

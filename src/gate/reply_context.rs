@@ -74,6 +74,9 @@ impl Ticket {
                 .unwrap_or_else(RequestId::fresh);
         }
         context.origin = route.style.position_of_origin(request);
+        if self.gate.keeps_activity {
+            self.record.method_and_path.set(request);
+        }
         if route.unavailable.is_some() {
             context.path = request.path().into();
         }

@@ -25,7 +25,7 @@ impl Planned {
             mut problem,
         } = self;
         if ticket.gate.denies(ticket.caller().address, clock) {
-            return Err(Box::pin(ticket.deny(request, clock)).await);
+            return Err(Box::pin(ticket.deny(clock)).await);
         }
         ticket.warn_of_proxy_errors(request);
         if !ticket.gate.policy.server.limits.is_empty() && !ticket.is_exempt() {

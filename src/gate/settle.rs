@@ -6,6 +6,7 @@ use super::{Admitted, Replied, Settled, Ticket};
 use crate::clock::{Clock, Span};
 use crate::llm::Tokens;
 use crate::message::{Field, HeaderSink, Headers};
+use crate::observe::Failure;
 use crate::reply::{Problem, RequestId};
 
 impl Admitted {
@@ -24,7 +25,10 @@ impl Admitted {
     /// Applies `count_status`, `refund_status` and `cost_header` to the upstream's final response.
     pub fn settle(mut self, status: u16, headers: &Headers, clock: &impl Clock) -> Settled {
         let upstream_time = self.ticket.settle_charges(status, Some(headers), clock);
-        self.gate.core.metrics.record_upstream_time(upstream_time);
+        if let Some(upstream) = self.route().upstream {
+            self.gate.upstreams[upstream].record_time(upstream_time);
+        }
+        self.ticket.record_status(status);
         if self.model_call.is_some() {
             self.ticket.begin_model_response(status, headers, clock);
         }
@@ -33,12 +37,16 @@ impl Admitted {
         }
     }
 
+    /// Says why the request is about to be ended without a response, and where it was going.
+    pub fn note_failure(&mut self, failure: Failure) {
+        self.ticket.note_failure(failure);
+    }
+
     /// Settles a request that got no response, and gives the reply that stands in for one.
     /// `was_sent` says that the upstream may have had the request.
     pub fn fail(self, problem: Problem, was_sent: bool, clock: &impl Clock) -> Replied {
         let mut ticket = self.ticket;
         ticket.context.ensure_request_id();
-        ticket.count_upstream_error();
         ticket.settle_charges(problem.status, None, clock);
         if let Some(call) = &mut ticket.model_call {
             call.status = Some(problem.status);
@@ -59,11 +67,9 @@ impl Admitted {
     pub fn abandon(self, problem: &Problem, clock: &impl Clock) -> Replied {
         let mut ticket = self.ticket;
         ticket.context.ensure_request_id();
+        ticket.now = clock.now();
         ticket.end_model_call(false, clock);
-        let reply = ticket
-            .limit_headers(clock)
-            .problem(problem, problem.retry_after());
-        Replied::new(ticket, reply)
+        ticket.reply_to_problem(problem, clock)
     }
 
     /// Ends a request that could not be sent at all. It costs the route's limits nothing.
@@ -80,6 +86,12 @@ impl Admitted {
 }
 
 impl Settled {
+    /// Says that the response is the upstream's own 5xx, or why it is cut short.
+    pub fn note_failure(&mut self, failure: Failure, clock: &impl Clock) {
+        self.ticket.now = clock.now();
+        self.ticket.note_failure(failure);
+    }
+
     /// Writes the headers that the caller gets with the response.
     pub fn write_headers(
         &mut self,
@@ -94,11 +106,6 @@ impl Settled {
 }
 
 impl Ticket {
-    /// Counts a request that got no complete response from the upstream.
-    pub fn count_upstream_error(&self) {
-        self.gate.core.metrics.upstream_errors.add(0, 1);
-    }
-
     fn write_response_headers(
         &mut self,
         status: u16,
@@ -118,6 +125,7 @@ impl Ticket {
             limit_headers.unix_time = clock.wall().unix_seconds_rounded_up();
         }
         limit_headers.write_response_headers(status, headers, route.unavailable.as_deref(), out);
+        self.add_id_if_failed(out);
     }
 
     /// Corrects the charges by the status of a route's own `reply`.
@@ -139,7 +147,7 @@ impl Ticket {
         self.now = clock.now();
         let upstream_time = self.now.since(admitted_at);
         if let Some(log) = &mut self.record.log {
-            log.responded(status, upstream_time, headers, &self.gate.policy);
+            log.responded(upstream_time, headers, &self.gate.policy);
         }
         if self.unproven.is_some() {
             self.settle_unproven(status);

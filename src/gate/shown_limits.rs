@@ -2,7 +2,8 @@
 
 use super::{Charge, Ticket};
 use crate::clock::{Clock, Span};
-use crate::reply::{LimitHeaders, LimitUsage};
+use crate::config::CalendarUnit;
+use crate::reply::{LimitHeaders, LimitUsage, OverLimit, Renewal};
 use smallvec::SmallVec;
 
 impl Ticket {
@@ -58,6 +59,34 @@ impl Ticket {
             previous_limit = Some(charge.limit);
         }
         headers
+    }
+
+    /// What a refusal says about the charge that refused it.
+    pub(super) fn over_limit(&self, charge: &Charge, clock: &impl Clock) -> OverLimit<'_> {
+        // A charge that came over from before a reload may have a tier that no longer exists.
+        let tiers = &self.gate.policy.limits[charge.limit].tiers;
+        let tier = tiers.get(charge.tier.get());
+        let renewal = tier
+            .and_then(|tier| tier.calendar.as_ref())
+            .map(|calendar| {
+                // The window may have ended while the refusal was held back.
+                let charged_at = clock.wall().saturating_sub(self.record.held_for);
+                // An hour's name is the local date and time, with the offset.
+                let [hours, ..] = calendar.with_each_unit();
+                Box::new(Renewal {
+                    period: match calendar.unit() {
+                        CalendarUnit::Hour => "an hour",
+                        CalendarUnit::Day => "a day",
+                        CalendarUnit::Week => "a week",
+                        CalendarUnit::Month => "a month",
+                    },
+                    at: hours.name_of(calendar.times(charged_at).end),
+                })
+            });
+        OverLimit {
+            usage: self.usage_of(charge),
+            renewal,
+        }
     }
 
     /// The caller's usage under one charge, as the headers show it.

@@ -5,7 +5,7 @@
 use super::Ticket;
 use crate::clock::Clock;
 use crate::message::Request;
-use crate::reply::{Problem, Reply};
+use crate::reply::{Cause, Problem, Reply};
 use std::ops::Deref;
 
 /// What the gate has decided about a request.
@@ -101,10 +101,13 @@ impl Planned {
 }
 
 impl Replied {
-    pub(super) fn new(mut ticket: Box<Ticket>, reply: Reply) -> Self {
-        if let Some(log) = &mut ticket.record.log {
-            log.status = reply.status;
+    pub(super) fn new(mut ticket: Box<Ticket>, mut reply: Reply) -> Self {
+        // Every 5xx but the operator's own has had its cause noted.
+        if reply.status >= 500 && ticket.record.failure.is_none() {
+            ticket.note_failure(Cause::CustomReply.into());
         }
+        ticket.record_status(reply.status);
+        ticket.add_id_if_failed(&mut reply.headers);
         Self { ticket, reply }
     }
 

@@ -172,5 +172,8 @@ impl Drop for Ticket {
         if self.record.log.is_some() {
             self.write_log();
         }
+        if self.record.failure.is_some() {
+            self.record_failure();
+        }
     }
 }

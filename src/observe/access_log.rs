@@ -3,6 +3,7 @@
 //! Requests append to their thread's buffer, and one thread writes them out. When it falls behind,
 //! lines are dropped and counted. A line holds no query and no credential.
 
+use super::failure::Failure;
 use super::metrics::{Metrics, Outcome};
 use super::stripes::Stripes;
 use super::{timestamp, truncate, warn_rarely};
@@ -28,8 +29,6 @@ const MAX_NAME_LENGTH: usize = 200;
 
 /// The part of a line that comes from the request and its response.
 pub struct LogEntry {
-    /// The status of the response, or zero until there is one.
-    pub status: u16,
     /// When the request arrived.
     wall: WallTime,
     /// How long the upstream took to send the head of its response.
@@ -52,6 +51,10 @@ pub struct Line<'a> {
     pub method_overrides: &'a [String],
     /// What the gate did with the request.
     pub outcome: Outcome,
+    /// The status of the response, or zero if there was none.
+    pub status: u16,
+    /// Why it failed, if it did.
+    pub failure: Option<&'a Failure>,
     /// The limit that refused the request, if one did.
     pub limit: Option<&'a str>,
     /// A shadow limit that would have refused the request.
@@ -98,6 +101,13 @@ fn put_provenance(out: &mut Vec<u8>, provenance: &Provenance, crawlers: &Crawler
     }
     if let Some(country) = provenance.country {
         put_text(out, ",\"country\":\"", country.as_str());
+    }
+}
+
+#[cold]
+fn put_failure(out: &mut Vec<u8>, failure: &Failure) {
+    for (name, value) in failure.members() {
+        out.put(",\"").put(name).put("\":").put(value.to_string());
     }
 }
 
@@ -238,8 +248,16 @@ impl LogEntry {
                 .filter(|name| via_trusted || !policy.server.proxies.headers.contains(name));
             put_headers(&mut members, ",\"headers\":", names, value);
         }
+        Self::new(wall, members)
+    }
+
+    /// The entry of a request whose head could not be read.
+    pub fn of_unread(wall: WallTime) -> Box<Self> {
+        Self::new(wall, Vec::new())
+    }
+
+    fn new(wall: WallTime, members: Vec<u8>) -> Box<Self> {
         Box::new(Self {
-            status: 0,
             wall,
             upstream: None,
             members,
@@ -270,15 +288,8 @@ impl LogEntry {
         out.push(b']');
     }
 
-    /// Adds the response's status and cost headers, and how long the upstream took.
-    pub fn responded(
-        &mut self,
-        status: u16,
-        elapsed: Span,
-        headers: Option<&Headers>,
-        policy: &Policy,
-    ) {
-        self.status = status;
+    /// Adds the response's cost headers, and how long the upstream took.
+    pub fn responded(&mut self, elapsed: Span, headers: Option<&Headers>, policy: &Policy) {
         self.upstream = Some(elapsed);
         if let Some(headers) = headers
             && !policy.cost_headers.is_empty()
@@ -349,7 +360,10 @@ impl Buffer {
             put_model_call(out, call);
         }
         out.put(",\"cost\":").put_number(line.cost);
-        out.put(",\"status\":").put_number(entry.status.into());
+        out.put(",\"status\":").put_number(line.status.into());
+        if let Some(failure) = line.failure {
+            put_failure(out, failure);
+        }
         if let Some(upstream) = entry.upstream {
             out.put(",\"upstream_us\":")
                 .put_number(upstream.as_nanos() / 1000);
@@ -413,7 +427,8 @@ impl AccessLog {
     /// Appends a finished request's line to this thread's buffer. It does no I/O.
     pub fn write(&self, entry: &LogEntry, line: &Line) {
         let is_refusal = matches!(line.outcome, Outcome::Refused | Outcome::Unauthorized);
-        if self.config.refusals_only && !is_refusal && line.shadow.is_none() {
+        let is_served = !is_refusal && line.shadow.is_none() && line.failure.is_none();
+        if self.config.refusals_only && is_served {
             return;
         }
         let mut buffer = lock(self.buffers.own());
@@ -495,7 +510,6 @@ mod tests {
     #[test]
     fn a_line_is_json_with_escaped_text_and_a_padded_time() {
         let entry = LogEntry {
-            status: 429,
             wall: WallTime::from_unix_seconds(86_400) + MILLISECOND,
             upstream: None,
             members: Vec::new(),
@@ -507,6 +521,8 @@ mod tests {
             other_callers: &[],
             method_overrides: &[],
             outcome: Outcome::Refused,
+            status: 429,
+            failure: None,
             limit: Some("api"),
             shadow: None,
             is_banned: false,

@@ -11,15 +11,15 @@ use crate::address::Address;
 use crate::caller::Standing;
 use crate::clock::{MILLISECOND, Span};
 use crate::lock;
-use crate::reply::Bound;
+use crate::reply::{Bound, UpstreamError};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-/// The upper bounds of the buckets of `tidegate_upstream_seconds`, in milliseconds.
+/// The upper bounds of the buckets of an upstream's latency, in milliseconds.
 pub(super) const BUCKET_BOUNDS_MS: [u64; 14] = [
     1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 60_000, 300_000,
 ];
-/// The index of the sum of all times in `upstream_times`. It follows one count for each bucket and
+/// The index of the sum of all times in [`UpstreamMetrics::times`]. It follows one count for each bucket and
 /// one for the times above the last bound.
 pub(super) const TOTAL_MICROSECONDS: usize = BUCKET_BOUNDS_MS.len() + 1;
 
@@ -45,6 +45,41 @@ impl Outcome {
     /// The word for this outcome in metrics and in the access log.
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
+    }
+}
+
+/// The values of the `status` label.
+pub(super) const STATUS_CLASSES: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
+
+/// The index of a status's class in a route's tally. The classes follow the outcomes in a tally that
+/// has room for both, so they take no memory of their own.
+pub fn response_index(status: u16) -> usize {
+    Outcome::NAMES.len() + usize::from(status / 100).clamp(1, STATUS_CLASSES.len()) - 1
+}
+
+/// The counts of one upstream.
+pub struct UpstreamMetrics {
+    /// The histogram of its latency.
+    pub(super) times: Tally,
+    /// Indexed by [`UpstreamError`].
+    pub(super) errors: Tally,
+}
+
+impl UpstreamMetrics {
+    /// Adds the time from admitting a request to the head of its response to the histogram.
+    pub fn record_time(&self, elapsed: Span) {
+        let bucket = BUCKET_BOUNDS_MS
+            .iter()
+            .position(|&bound| elapsed <= bound * MILLISECOND)
+            .unwrap_or(BUCKET_BOUNDS_MS.len());
+        self.times.add(bucket, 1);
+        self.times
+            .add(TOTAL_MICROSECONDS, elapsed.as_nanos() / 1000);
+    }
+
+    /// Counts a request that the upstream failed.
+    pub fn count_error(&self, error: UpstreamError) {
+        self.errors.add(error as usize, 1);
     }
 }
 
@@ -113,9 +148,8 @@ pub struct Metrics {
     pub(super) crawlers: TalliesByName,
     /// By route and model.
     pub(super) models: Mutex<BTreeMap<[String; 2], Arc<Tally>>>,
-    pub(super) upstream_times: Tally,
-    /// Forwarded requests that got no complete response.
-    pub upstream_errors: Tally,
+    /// One that a reload has removed stays, so that the sums over all upstreams never fall.
+    pub(super) upstreams: Mutex<BTreeMap<String, Arc<UpstreamMetrics>>>,
     /// Credentials that counted as anonymous, indexed by [`crate::caller::AnonymousReason`].
     pub credentials_rejected: Tally,
     /// Requests to identity servers: successes at index 0, and failures at 1.
@@ -150,8 +184,7 @@ impl Metrics {
             limits: TalliesByName::default(),
             crawlers: TalliesByName::default(),
             models: Mutex::default(),
-            upstream_times: tally(),
-            upstream_errors: tally(),
+            upstreams: Mutex::default(),
             credentials_rejected: tally(),
             identity_lookups: tally(),
             reloads: tally(),
@@ -173,8 +206,8 @@ impl Metrics {
         warn_rarely!(caller, "turned a caller away: {bound}; see [bounds]");
     }
 
-    /// A route's requests, indexed by [`Outcome`]. A route that keeps its name across a reload
-    /// keeps its counts.
+    /// A route's requests, indexed by [`Outcome`] and by [`response_index`]. A route that keeps its
+    /// name across a reload keeps its counts.
     pub fn route(&self, name: &str) -> Arc<Tally> {
         self.get_or_insert(&self.routes, name)
     }
@@ -194,6 +227,18 @@ impl Metrics {
         self.get_or_insert(&self.models, [route, model].map(String::from))
     }
 
+    /// An upstream's counts. These too are kept by name.
+    pub fn upstream(&self, name: &str) -> Arc<UpstreamMetrics> {
+        let new = || UpstreamMetrics {
+            times: Tally::new(self.threads),
+            errors: Tally::new(self.threads),
+        };
+        lock(&self.upstreams)
+            .entry(name.into())
+            .or_insert_with(|| Arc::new(new()))
+            .clone()
+    }
+
     fn get_or_insert<K: Ord>(
         &self,
         tallies: &Mutex<BTreeMap<K, Arc<Tally>>>,
@@ -203,16 +248,5 @@ impl Metrics {
             .entry(name.into())
             .or_insert_with(|| Arc::new(Tally::new(self.threads)))
             .clone()
-    }
-
-    /// Adds the time from admitting a request to the head of its response to the histogram.
-    pub fn record_upstream_time(&self, elapsed: Span) {
-        let bucket = BUCKET_BOUNDS_MS
-            .iter()
-            .position(|&bound| elapsed <= bound * MILLISECOND)
-            .unwrap_or(BUCKET_BOUNDS_MS.len());
-        self.upstream_times.add(bucket, 1);
-        self.upstream_times
-            .add(TOTAL_MICROSECONDS, elapsed.as_nanos() / 1000);
     }
 }

@@ -6,6 +6,7 @@
 mod access_log;
 mod activity;
 mod counter_label;
+mod failure;
 mod log;
 mod metrics;
 mod proxy_watch;
@@ -17,11 +18,15 @@ mod stripes;
 pub(crate) use access_log::{AccessLog, Line, LogEntry, LoggedCall};
 pub(crate) use activity::{Activity, CallerTotals, Event, History};
 pub(crate) use counter_label::CounterLabel;
+pub use failure::{Failure, Forwarding};
 pub(crate) use log::warn_rarely;
 pub(crate) use log::{LogThrottle, journal_priority, start_logging};
-pub(crate) use metrics::{BANS, Decision, Delivery, Metrics, ModelCount, Outcome, crawler_index};
+pub(crate) use metrics::{
+    BANS, Decision, Delivery, Metrics, ModelCount, Outcome, UpstreamMetrics, crawler_index,
+    response_index,
+};
 pub(crate) use proxy_watch::ProxyWatch;
-pub(crate) use refusals::{Cause, Refusal};
+pub(crate) use refusals::{MethodAndPath, Reason, Refusal, RefusingLimit};
 pub(crate) use scrape::Gauges;
 pub(crate) use series::Series;
 pub(crate) use stripes::{Stripes, Tally, claim_stripe, stripe};

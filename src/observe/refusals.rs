@@ -1,134 +1,180 @@
-//! Recent refusals, which `tidegate why` looks up by request id.
+//! Recent refusals and failures, which `tidegate why` looks up by request id.
 //!
-//! They are kept in two lists of bounded length. A caller who is refused very often fills only the
-//! flood list, and so cannot push out the refusals of other callers.
+//! The two kinds are kept apart, so that an outage and a flood cannot push out each other's requests.
+//! Each kind has two lists of bounded length. What happens very often fills only the flood list, and
+//! so cannot push out what happens to other callers or on other routes.
 
 use super::counter_label::CounterLabel;
+use super::failure::Failure;
 use super::truncate;
 use crate::caller::Caller;
 use crate::clock::{MINUTE, MonoTime};
 use crate::counter::{Key, LimitId};
 use crate::message::Request;
-use crate::reply::{LimitUsage, RequestId};
+use crate::reply::{OverLimit, RequestId};
 use rapidhash::RapidHashMap;
+use rapidhash::fast::GlobalState;
+use smallvec::SmallVec;
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 
-/// The maximum length of each of the two lists.
+/// The maximum length of each list.
 const MAX_REFUSALS: usize = 20_000;
-/// A counter's refusals beyond this many in a minute go to the flood list.
+/// Requests of one group beyond this many in a minute go to the flood list.
 const MAX_ORDINARY_PER_MINUTE: u32 = 20;
+const MAX_METHOD_LENGTH: usize = 23;
 const MAX_PATH_LENGTH: usize = 200;
 
-/// One refused request.
+/// A request's method and path, on a line each. The query is left out, since it may hold a credential.
+///
+/// A request may fail long after its head is gone, so each keeps this copy. It never allocates.
+#[derive(Default)]
+pub struct MethodAndPath(SmallVec<u8, { MAX_METHOD_LENGTH + 1 + MAX_PATH_LENGTH }>);
+
+impl MethodAndPath {
+    /// Takes those of this request.
+    pub fn set(&mut self, request: &Request) {
+        let method = truncate(request.method, MAX_METHOD_LENGTH);
+        let path = truncate(request.path(), MAX_PATH_LENGTH);
+        self.0.clear();
+        self.0.extend_from_slice_copy(method.as_bytes());
+        self.0.push(b'\n');
+        self.0.extend_from_slice_copy(path.as_bytes());
+    }
+}
+
+/// One request that was refused, or that failed.
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    /// The id that the reply carried.
+    /// The id that the response carried.
     pub request_id: RequestId,
-    /// When the request was refused.
+    /// When the request was refused, or failed.
     pub at: MonoTime,
     /// Who made the request.
     pub caller: Caller,
-    /// The limit that refused it, or `None` if its address was denied or blocked.
-    pub cause: Option<Cause>,
-    /// Whether that limit had banned the caller.
-    pub is_banned: bool,
-    /// Whether it was turned away for lack of a credential.
-    pub is_unauthorized: bool,
-    /// Whether its route's `reply` turns every request away.
-    pub is_by_route: bool,
-    /// The method, the path and the route, on a line each so that they take one allocation. The
-    /// query is left out, since it may hold a credential.
-    text: String,
+    /// What became of it.
+    pub reason: Reason,
+    /// The method, the path and the route, on a line each so that they take one allocation.
+    text: Vec<u8>,
+}
+
+/// Why a request was not served.
+#[derive(Clone, Debug)]
+pub enum Reason {
+    /// Its address is denied or blocked.
+    Denied,
+    /// It lacked a credential that its route requires.
+    Unauthorized,
+    /// Its route's `reply` turns every request away.
+    RouteReply,
+    /// A limit refused it.
+    Limit(RefusingLimit),
+    /// It failed, and the caller got this status.
+    Failed(Box<Failure>, u16),
 }
 
 /// The limit behind a refusal, as it stood at that moment.
 #[derive(Clone, Debug)]
-pub struct Cause {
+pub struct RefusingLimit {
     /// The key of the counter that was over its allowance.
     pub key: Key,
     /// The limit that owns the counter.
-    pub limit: LimitId,
+    pub id: LimitId,
     /// Whose counter it is.
     pub counter_label: CounterLabel,
-    /// The usage that the reply's headers showed. Its name is left empty.
-    pub usage: LimitUsage<'static>,
+    /// What the reply said about the limit. Its name is left empty.
+    pub shown: OverLimit<'static>,
     /// What the request would have cost.
     pub cost: u64,
     /// The seconds that the caller was told to wait, if any.
     pub retry_after: Option<u64>,
+    /// Whether the limit had banned the caller.
+    pub is_banned: bool,
 }
 
 impl Refusal {
-    /// Records a refusal that has no [`Cause`] yet.
+    /// `request` is empty if the request could not be read.
     pub fn new(
         request_id: &RequestId,
-        request: &Request,
+        request: &MethodAndPath,
         route: &str,
         caller: &Caller,
         at: MonoTime,
+        reason: Reason,
     ) -> Self {
-        let method = truncate(request.method, MAX_PATH_LENGTH);
-        let path = truncate(request.path(), MAX_PATH_LENGTH);
         Self {
             request_id: request_id.clone(),
             at,
             caller: caller.clone(),
-            cause: None,
-            is_banned: false,
-            is_unauthorized: false,
-            is_by_route: false,
-            text: [method, path, route].join("\n"),
+            reason,
+            text: [&request.0, route.as_bytes()].join(&b'\n'),
         }
     }
 
-    /// Names the limit that refused the request. The arguments are the fields of [`Cause`].
-    pub fn caused_by(
-        &mut self,
-        key: Key,
-        limit: LimitId,
-        counter_label: CounterLabel,
-        usage: &LimitUsage,
-        cost: u64,
-        retry_after: Option<u64>,
-    ) {
-        let usage = usage.renamed("");
-        self.cause = Some(Cause {
-            key,
-            limit,
-            counter_label,
-            usage,
-            cost,
-            retry_after,
-        });
-    }
-
-    /// The method, the path and the route.
+    /// The method, the path and the route. The first two are empty if the request could not be read.
     pub fn request(&self) -> [&str; 3] {
-        let mut lines = self.text.splitn(3, '\n');
-        std::array::from_fn(|_| lines.next().unwrap_or_default())
+        let text = str::from_utf8(&self.text).unwrap_or_default();
+        match text.strip_prefix('\n') {
+            Some(route) => ["", "", route],
+            None => {
+                let mut lines = text.splitn(3, '\n');
+                std::array::from_fn(|_| lines.next().unwrap_or_default())
+            }
+        }
     }
 }
 
-/// The latest refusals, oldest first.
+/// The latest refusals and failures.
 #[derive(Default)]
 pub(super) struct Refusals {
-    ordinary: VecDeque<Refusal>,
-    flood: VecDeque<Refusal>,
-    /// The refusals of each counter in `minute`. Denied and blocked addresses share the key `None`.
-    this_minute: RapidHashMap<Option<Key>, u32>,
-    minute: u64,
+    refused: Lists,
+    failed: Lists,
 }
 
 impl Refusals {
-    /// Keeps a refusal, and drops the oldest of its list if that is full.
+    /// Keeps a request, and drops the oldest of its list if that is full.
     pub fn add(&mut self, refusal: Refusal) {
+        match &refusal.reason {
+            Reason::Failed(failure, _) => {
+                let [.., route] = refusal.request();
+                let group = GlobalState::new().hash_one((route, failure.cause));
+                self.failed.add(group, refusal);
+            }
+            Reason::Limit(limit) => self.refused.add(limit.key.get(), refusal),
+            Reason::Denied | Reason::Unauthorized | Reason::RouteReply => {
+                self.refused.add(0, refusal);
+            }
+        }
+    }
+
+    /// The newest request with this id.
+    pub fn find(&self, request_id: &str) -> Option<&Refusal> {
+        [&self.refused, &self.failed]
+            .into_iter()
+            .flat_map(|lists| lists.ordinary.iter().chain(&lists.flood))
+            .filter(|refusal| refusal.request_id.as_bytes() == request_id.as_bytes())
+            .max_by_key(|refusal| refusal.at)
+    }
+}
+
+/// The requests of one kind, oldest first.
+#[derive(Default)]
+struct Lists {
+    ordinary: VecDeque<Refusal>,
+    flood: VecDeque<Refusal>,
+    /// How many each group has had in `minute`. A group is a counter, or a route with a cause.
+    this_minute: RapidHashMap<u64, u32>,
+    minute: u64,
+}
+
+impl Lists {
+    fn add(&mut self, group: u64, refusal: Refusal) {
         let minute = refusal.at.as_nanos() / MINUTE.as_nanos();
         if minute > self.minute || self.this_minute.len() >= MAX_REFUSALS {
             self.minute = minute;
             self.this_minute.clear();
         }
-        let key = refusal.cause.as_ref().map(|cause| cause.key);
-        let count = self.this_minute.entry(key).or_default();
+        let count = self.this_minute.entry(group).or_default();
         *count = count.saturating_add(1);
         let list = if *count > MAX_ORDINARY_PER_MINUTE {
             &mut self.flood
@@ -140,47 +186,57 @@ impl Refusals {
         }
         list.push_back(refusal);
     }
-
-    /// The newest refusal with this request id, looking in the ordinary list first.
-    pub fn find(&self, request_id: &str) -> Option<&Refusal> {
-        self.ordinary
-            .iter()
-            .rev()
-            .chain(self.flood.iter().rev())
-            .find(|refusal| refusal.request_id.as_bytes() == request_id.as_bytes())
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::reply::Cause;
 
-    fn refusal(id: &str) -> Refusal {
+    const FLOOD_SIZE: usize = 2 * MAX_REFUSALS;
+
+    fn refusal(id: &str, reason: Reason) -> Refusal {
         Refusal {
             request_id: RequestId::kept(id.as_bytes()).unwrap(),
             at: MonoTime::ZERO,
             caller: CounterLabel::example().caller,
-            cause: None,
-            is_banned: false,
-            is_unauthorized: false,
-            is_by_route: false,
+            reason,
             text: "GET\n/items\napi".into(),
+        }
+    }
+
+    fn failed(cause: Cause) -> Reason {
+        Reason::Failed(Box::new(cause.into()), 503)
+    }
+
+    fn flood(refusals: &mut Refusals, prefix: &str, reason: &Reason) {
+        for number in 1..=FLOOD_SIZE {
+            refusals.add(refusal(&format!("{prefix}{number}"), reason.clone()));
         }
     }
 
     #[test]
     fn a_flood_pushes_out_only_its_own_refusals() {
         let mut refusals = Refusals::default();
-        let flood_size = 2 * MAX_REFUSALS;
-        refusals.add(refusal("early"));
-        for number in 1..=flood_size {
-            refusals.add(refusal(&number.to_string()));
-        }
+        refusals.add(refusal("early", Reason::Denied));
+        flood(&mut refusals, "", &Reason::Denied);
         assert_eq!(
             refusals.find("early").unwrap().request(),
             ["GET", "/items", "api"]
         );
         assert!(refusals.find("100").is_none());
-        assert!(refusals.find(&flood_size.to_string()).is_some());
+        assert!(refusals.find(&FLOOD_SIZE.to_string()).is_some());
+    }
+
+    #[test]
+    fn failures_and_refusals_do_not_push_out_each_other() {
+        let mut refusals = Refusals::default();
+        flood(&mut refusals, "before", &Reason::Denied);
+        refusals.add(refusal("rare", failed(Cause::Shutdown)));
+        flood(&mut refusals, "failed", &failed(Cause::StoreDown));
+        assert!(refusals.find(&format!("before{FLOOD_SIZE}")).is_some());
+        flood(&mut refusals, "after", &Reason::Denied);
+        assert!(refusals.find(&format!("failed{FLOOD_SIZE}")).is_some());
+        assert!(refusals.find("rare").is_some());
     }
 }

@@ -4,13 +4,12 @@
 //! crate, which checks, sorts and encodes them.
 
 use super::metrics::{
-    BANS, BUCKET_BOUNDS_MS, Decision, Delivery, Metrics, ModelCount, Outcome, TOTAL_MICROSECONDS,
-    crawler_index,
+    BANS, BUCKET_BOUNDS_MS, Decision, Delivery, Metrics, ModelCount, Outcome, STATUS_CLASSES,
+    TOTAL_MICROSECONDS, crawler_index, response_index,
 };
-use super::stripes::Tally;
 use crate::caller::{AnonymousReason, Standing};
 use crate::lock;
-use crate::reply::Bound;
+use crate::reply::{Bound, UpstreamError};
 use prometheus::core::{Collector, Desc};
 use prometheus::process_collector::ProcessCollector;
 use prometheus::proto::{self, MetricFamily, MetricType};
@@ -53,7 +52,7 @@ impl Metrics {
         scrape.add_crawler_counters(self)?;
         scrape.add_plain_counters(self, gauges)?;
         scrape.add_gauges(gauges)?;
-        scrape.register(UpstreamSeconds::new(&self.upstream_times)?)?;
+        scrape.add_upstreams(self)?;
         scrape.register(ProcessCollector::for_self())?;
         scrape.encode()
     }
@@ -68,7 +67,13 @@ impl Scrape {
     fn add_labelled_counters(&self, metrics: &Metrics) -> Result<()> {
         let help = "Requests, by route and outcome.";
         let requests = self.counters("requests_total", help, &["route", "outcome"])?;
+        let help = "Responses, by route and the class of their status.";
+        let responses = self.counters("responses_total", help, &["route", "status"])?;
         for (route, tally) in lock(&metrics.routes).iter() {
+            for (status, class) in (100..).step_by(100).zip(STATUS_CLASSES) {
+                let series = responses.with_label_values(&[route, class]);
+                series.inc_by(tally.sum(response_index(status)));
+            }
             for (index, outcome) in Outcome::NAMES.into_iter().enumerate() {
                 let series = requests.with_label_values(&[route, outcome]);
                 series.inc_by(tally.sum(index));
@@ -139,6 +144,40 @@ impl Scrape {
         Ok(())
     }
 
+    /// The series without an `upstream` label are sums, so that a request is counted only once.
+    fn add_upstreams(&self, metrics: &Metrics) -> Result<()> {
+        let help = "Forwarded requests that failed, by upstream and cause.";
+        let failures = self.counters("upstream_failures_total", help, &["upstream", "cause"])?;
+        let help = "Forwarded requests that got no complete response.";
+        let incomplete = self.counters("upstream_errors_total", help, &[])?;
+        let incomplete = incomplete.with_label_values::<&str>(&[]);
+        let help = "The time from admitting a request to the head of its response";
+        let mut overall = Histograms::new("upstream_seconds", &format!("{help}."))?;
+        let mut by_upstream = Histograms::new(
+            "upstream_response_seconds",
+            &format!("{help}, by upstream."),
+        )?;
+
+        let mut all_times = Times::default();
+        for (name, upstream) in lock(&metrics.upstreams).iter() {
+            for (index, cause) in UpstreamError::NAMES.into_iter().enumerate() {
+                let count = upstream.errors.sum(index);
+                failures.with_label_values(&[name, cause]).inc_by(count);
+                if index != UpstreamError::Status as usize {
+                    incomplete.inc_by(count);
+                }
+            }
+            let times: Times = std::array::from_fn(|index| upstream.times.sum(index));
+            for (sum, count) in all_times.iter_mut().zip(times) {
+                *sum += count;
+            }
+            by_upstream.add(Some(name), &times);
+        }
+        overall.add(None, &all_times);
+        self.register(overall)?;
+        self.register(by_upstream)
+    }
+
     fn add_crawler_counters(&self, metrics: &Metrics) -> Result<()> {
         let help = "Requests that name a crawler.";
         let requests = self.counters(
@@ -187,11 +226,6 @@ impl Scrape {
 
     fn add_plain_counters(&self, metrics: &Metrics, gauges: &Gauges) -> Result<()> {
         let counters = [
-            (
-                "upstream_errors_total",
-                "Forwarded requests that got no complete response.",
-                metrics.upstream_errors.sum(0),
-            ),
             (
                 "keys_evicted_total",
                 "Live counters dropped to make room.",
@@ -314,12 +348,12 @@ impl Scrape {
 
     fn encode(self) -> Result<String> {
         let mut families = self.registry.gather();
-        // The crate sorts labels by name. Scripts that match a series as text expect the route or
-        // the limit first, as in `{route="api",outcome="refused"}`.
+        // The crate sorts labels by name. Scripts that match a series as text expect the route, the
+        // limit or the upstream first, as in `{route="api",outcome="refused"}`.
         for family in &mut families {
             for series in family.mut_metric() {
                 let mut labels = series.take_label();
-                labels.sort_by_key(|label| !matches!(label.name(), "route" | "limit"));
+                labels.sort_by_key(|label| !matches!(label.name(), "route" | "limit" | "upstream"));
                 series.set_label(labels);
             }
         }
@@ -331,23 +365,30 @@ fn options(name: &str, help: &str) -> Opts {
     Opts::new(name, help).namespace("tidegate")
 }
 
-/// A snapshot of `tidegate_upstream_seconds`. The crate's `Histogram` takes observations one at a
+/// The sums of a tally of latencies: the count of each bucket, and then the total time.
+type Times = [u64; TOTAL_MICROSECONDS + 1];
+
+/// A snapshot of a family of latency histograms. The crate's `Histogram` takes observations one at a
 /// time and cannot be given the counts of its buckets, so this is a collector of its own.
-struct UpstreamSeconds {
+struct Histograms {
     description: Desc,
-    histogram: proto::Histogram,
+    series: Vec<proto::Metric>,
 }
 
-impl UpstreamSeconds {
-    fn new(times: &Tally) -> Result<Self> {
-        let name = "tidegate_upstream_seconds";
-        let help = "The time from admitting a request to the head of its response.";
-        let description = Desc::new(name.into(), help.into(), Vec::new(), HashMap::new())?;
+impl Histograms {
+    fn new(name: &str, help: &str) -> Result<Self> {
+        let name = options(name, help).fq_name();
+        Ok(Self {
+            description: Desc::new(name, help.into(), Vec::new(), HashMap::new())?,
+            series: Vec::new(),
+        })
+    }
 
+    fn add(&mut self, upstream: Option<&str>, times: &Times) {
         let mut buckets = Vec::new();
         let mut count = 0;
         for (index, bound_ms) in BUCKET_BOUNDS_MS.into_iter().enumerate() {
-            count += times.sum(index);
+            count += times[index];
             let mut bucket = proto::Bucket::default();
             bucket.set_upper_bound(bound_ms as f64 / 1e3);
             bucket.set_cumulative_count(count);
@@ -355,28 +396,32 @@ impl UpstreamSeconds {
         }
         let mut histogram = proto::Histogram::default();
         histogram.set_bucket(buckets);
-        histogram.set_sample_count(count + times.sum(BUCKET_BOUNDS_MS.len()));
-        histogram.set_sample_sum(times.sum(TOTAL_MICROSECONDS) as f64 / 1e6);
-        Ok(Self {
-            description,
-            histogram,
-        })
+        histogram.set_sample_count(count + times[BUCKET_BOUNDS_MS.len()]);
+        histogram.set_sample_sum(times[TOTAL_MICROSECONDS] as f64 / 1e6);
+
+        let mut series = proto::Metric::default();
+        series.set_histogram(histogram);
+        if let Some(upstream) = upstream {
+            let mut label = proto::LabelPair::default();
+            label.set_name("upstream".into());
+            label.set_value(upstream.into());
+            series.set_label(vec![label]);
+        }
+        self.series.push(series);
     }
 }
 
-impl Collector for UpstreamSeconds {
+impl Collector for Histograms {
     fn desc(&self) -> Vec<&Desc> {
         vec![&self.description]
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        let mut series = proto::Metric::default();
-        series.set_histogram(self.histogram.clone());
         let mut family = MetricFamily::default();
         family.set_name(self.description.fq_name.clone());
         family.set_help(self.description.help.clone());
         family.set_field_type(MetricType::HISTOGRAM);
-        family.set_metric(vec![series]);
+        family.set_metric(self.series.clone());
         vec![family]
     }
 }
@@ -422,8 +467,8 @@ mod tests {
     #[test]
     fn buckets_are_cumulative_and_include_their_bound() {
         let metrics = Metrics::new(1);
-        for time in [MILLISECOND, 3 * MILLISECOND, HOUR] {
-            metrics.record_upstream_time(time);
+        for (upstream, time) in [("a", MILLISECOND), ("b", 3 * MILLISECOND), ("b", HOUR)] {
+            metrics.upstream(upstream).record_time(time);
         }
         assert_has_lines(
             &metrics,
@@ -434,6 +479,8 @@ mod tests {
                 r#"tidegate_upstream_seconds_bucket{le="+Inf"} 3"#,
                 "tidegate_upstream_seconds_sum 3600.004",
                 "tidegate_upstream_seconds_count 3",
+                r#"tidegate_upstream_response_seconds_bucket{upstream="b",le="0.005"} 1"#,
+                r#"tidegate_upstream_response_seconds_count{upstream="b"} 2"#,
             ],
         );
     }

@@ -3,7 +3,7 @@
 use super::validate::validate;
 use crate::config::{DecideFor, Policy};
 use crate::message::{Field, HeaderList, HeaderSink, Headers, Put, Request, is_alike, split_url};
-use crate::reply::{IDENTITY_HEADERS, Problem, Reply};
+use crate::reply::{Cause, IDENTITY_HEADERS, Problem, Reply};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use percent_encoding::{CONTROLS, percent_encode};
@@ -24,6 +24,7 @@ fn lacks(name: &str) -> Problem {
         status: 500,
         code: "badCheck",
         detail: format!("The proxy must set one {name} header in each check. `tidegate snippet` prints its settings.").into(),
+        cause: Some(Cause::BadCheck),
     }
 }
 

@@ -52,6 +52,11 @@ pub fn is_draining() -> bool {
     IS_DRAINING.get()
 }
 
+/// Whether `shutdown.grace` is over, so that every caller counts as blocked.
+pub fn is_aborting() -> bool {
+    IS_ABORTING.get()
+}
+
 /// Why a wait ended early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interrupt {

@@ -144,15 +144,17 @@ impl GateHandler {
         )
     }
 
-    /// A request that a bound has ended within the gate has lost its ticket, so it gets another.
+    /// A request that a bound or a shutdown has ended within the gate has lost its ticket, so it gets another.
     #[cold]
     fn reply_if_dropped(self, gone: CallerGone, request: &Request) -> NotForwarded {
-        let CallerGone::Dropped(bound) = gone else {
-            return gone.into();
+        let problem = match gone {
+            CallerGone::Dropped(bound) => bound.into(),
+            _ if gone.is_shutdown() => Problem::STOPPING,
+            _ => return gone.into(),
         };
         let clock = &self.0.clock;
         let planned = self.0.live().gate.clone().plan(request, clock);
-        planned.reject(&bound.into(), request, clock).into()
+        planned.reject(&problem, request, clock).into()
     }
 }
 

@@ -29,5 +29,5 @@ pub(crate) use listen::proxy_protocol::skip_proxy_header;
 pub use listen::sockets::{Listening, Sockets};
 pub use listen::tls::Acceptor;
 pub use live::{Live, Proxy};
-pub use upstream::Balancer;
+pub use upstream::{Balancer, LastError, ServerHealth};
 pub use worker::Workers;

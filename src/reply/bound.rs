@@ -1,9 +1,9 @@
 //! The bounds on what callers may hold, and what a caller is told when it meets one.
 
-use super::Problem;
+use super::{Cause, Problem};
 
 /// A bound that can turn a caller away, whatever its limits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Bound {
     /// `bounds.connections`.
     Connections,
@@ -92,6 +92,7 @@ impl From<Bound> for Problem {
             status,
             code,
             detail: format!("{cause}: {bound}.").into(),
+            cause: (status >= 500).then_some(Cause::Bound(bound)),
         }
     }
 }

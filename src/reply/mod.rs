@@ -7,10 +7,12 @@
 //! | `response_headers.rs` | the headers of the upstream's response, as the caller gets them |
 
 mod bound;
+mod cause;
 mod jsonrpc;
 mod limit_headers;
 mod model_errors;
 mod model_headers;
+mod over_limit;
 mod own_replies;
 mod problem;
 mod request_id;
@@ -18,8 +20,11 @@ mod response_headers;
 mod template;
 
 pub use bound::Bound;
+pub use cause::{Cause, UpstreamError};
 pub(crate) use jsonrpc::refuse_calls;
 pub use limit_headers::{Dialects, LimitHeaders, LimitUsage, ReplyStyle};
+pub(crate) use over_limit::put_wait;
+pub use over_limit::{OverLimit, Renewal};
 pub use own_replies::CustomReply;
 pub use problem::Problem;
 pub use request_id::RequestId;

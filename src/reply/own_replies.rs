@@ -3,12 +3,14 @@
 use super::model_errors;
 use super::problem::{self, Problem};
 use super::template::{Template, TemplateValues};
-use super::{LimitHeaders, Reply};
+use super::{LimitHeaders, OverLimit, Reply, put_json_text};
 use crate::message::{HeaderList, HeaderSink, Name, Put, Request};
-use percent_encoding::{CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 /// For how many seconds a browser may remember the reply to a preflight.
 const PREFLIGHT_MAX_AGE: u64 = 600;
+/// gRPC's status message is percent-encoded UTF-8.
+const UNSAFE_IN_GRPC_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
 
 /// A reply that the operator wrote, in a table under `[replies]`.
 #[derive(Debug)]
@@ -43,41 +45,75 @@ impl LimitHeaders<'_> {
             policy: lead.name,
             request_id: self.request_id.as_str(),
             target,
+            over_limit: None,
         }
     }
 
-    /// The reply to a request that is over a limit. `wait` is the true wait, in seconds.
-    pub fn refusal(&self, custom: Option<&CustomReply>, wait: u64, target: &str) -> Reply {
+    /// The same for a refusal.
+    pub fn refusal_values<'v>(
+        &'v self,
+        limit: &'v OverLimit,
+        retry_after: u64,
+        target: &'v str,
+    ) -> TemplateValues<'v> {
+        TemplateValues {
+            over_limit: Some(limit),
+            ..self.template_values(retry_after, target)
+        }
+    }
+
+    /// The reply to a request that is over a limit. `message` is that limit's own text, and `wait` is
+    /// the true wait, in seconds.
+    pub fn refusal(
+        &self,
+        custom: Option<&CustomReply>,
+        limit: &OverLimit,
+        message: Option<&Template>,
+        wait: u64,
+        target: &str,
+    ) -> Reply {
         let status = custom.and_then(|custom| custom.status).unwrap_or(429);
         let retry_after = match custom {
             Some(custom) => custom.min_retry_after.map(|min| min.max(wait)),
             None => Some(wait),
         };
-        if self.is_grpc {
-            return self.grpc(429, "Too many requests.", retry_after);
-        }
         let stated_wait = retry_after.unwrap_or(wait);
-        if let Some(custom) = custom {
-            let values = self.template_values(stated_wait, target);
-            return self.custom(custom, status, retry_after, &values, || {
-                self.refusal_body(status, stated_wait)
-            });
+        let values = || self.refusal_values(limit, stated_wait, target);
+        let message = message.map(|template| template.render_text(&values()));
+        if self.is_grpc {
+            let message = message.as_deref().unwrap_or("Too many requests.");
+            return self.grpc(429, message, retry_after);
         }
-        self.reply(
-            status,
-            self.error_type(),
-            retry_after,
-            self.refusal_body(status, stated_wait),
-        )
+        let usual_body = || self.refusal_body(status, limit, message, stated_wait);
+        match custom {
+            Some(custom) => self.custom(custom, status, retry_after, &values(), usual_body),
+            None => self.reply(status, self.error_type(), retry_after, usual_body()),
+        }
     }
 
     #[inline(always)]
-    fn refusal_body(&self, status: u16, wait: u64) -> Vec<u8> {
-        let lead = self.lead.unwrap_or_default();
-        match self.api {
-            Some(_) => self.error_body(&Problem::over_limit(status, &lead, wait)),
-            None => problem::refusal(status, &lead, &self.limits, wait, self.request_id),
+    fn refusal_body(
+        &self,
+        status: u16,
+        limit: &OverLimit,
+        message: Option<String>,
+        wait: u64,
+    ) -> Vec<u8> {
+        if self.api.is_some() {
+            // An SDK shows only this text, so it names the limit too.
+            let detail = message.unwrap_or_else(|| {
+                let name = limit.usage.name;
+                let mut detail = format!("This request is over the limit '{name}'. ").into_bytes();
+                limit.put_detail(&mut detail, wait);
+                String::from_utf8_lossy_owned(detail)
+            });
+            return self.error_body(&Problem::over_limit(status, detail));
         }
+        let put_detail = |out: &mut Vec<u8>| match &message {
+            Some(message) => put_json_text(out, message),
+            None => limit.put_detail(out, wait),
+        };
+        problem::refusal(status, put_detail, &self.limits, self.request_id)
     }
 
     fn error_body(&self, problem: &Problem) -> Vec<u8> {
@@ -251,7 +287,8 @@ impl LimitHeaders<'_> {
         };
         let mut reply = self.reply(200, "application/grpc", retry_after, Vec::new());
         reply.headers.add(Name::GrpcStatus, code);
-        reply.headers.add(Name::GrpcMessage, message);
+        let message = utf8_percent_encode(message, UNSAFE_IN_GRPC_MESSAGE);
+        reply.headers.add(Name::GrpcMessage, message.to_string());
         if let Some(seconds) = retry_after {
             reply
                 .headers

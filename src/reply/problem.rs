@@ -1,7 +1,7 @@
 //! The default bodies, in `application/problem+json` (RFC 9457).
 
 use super::template::TemplateValues;
-use super::{LimitUsage, RequestId, put_json_text, reason_phrase};
+use super::{Cause, LimitUsage, RequestId, put_json_text, reason_phrase};
 use crate::caller::TooManyCredentials;
 use crate::llm::CallError;
 use crate::mcp::BodyError;
@@ -33,6 +33,8 @@ pub struct Problem {
     pub code: &'static str,
     /// A sentence for people.
     pub detail: Cow<'static, str>,
+    /// For the operator, if it is a 5xx of tidegate's own making.
+    pub cause: Option<Cause>,
 }
 
 impl Problem {
@@ -43,17 +45,20 @@ impl Problem {
     );
     pub(crate) const NOT_SERVED: Self = Self::new(403, "notServed", "This request is not served.");
     pub(crate) const NO_ROUTE: Self = Self::new(404, "noRoute", "No route matches this request.");
-    pub(crate) const CONNECT: Self = Self::new(501, "notImplemented", "CONNECT is not supported.");
+    pub(crate) const CONNECT: Self = Self::new(501, "notImplemented", "CONNECT is not supported.")
+        .because(Cause::NotImplemented);
     pub(crate) const CODING: Self = Self::new(
         501,
         "notImplemented",
         "No transfer coding but chunked is supported.",
-    );
+    )
+    .because(Cause::NotImplemented);
     pub(crate) const LAST_HOP: Self = Self::new(
         501,
         "notImplemented",
         "Max-Forwards is 0, and this proxy does not respond to OPTIONS or TRACE itself.",
-    );
+    )
+    .because(Cause::NotImplemented);
     pub(crate) const LONG_TARGET: Self =
         Self::new(414, "targetTooLong", "The request's target is too long.");
     pub(crate) const SLOW_HEAD: Self = Self::new(
@@ -104,11 +109,6 @@ impl Problem {
         "invalidCredential",
         "The key or token has expired, or is not valid.",
     );
-    pub(crate) const UNCHECKED_CREDENTIAL: Self = Self::new(
-        503,
-        "credentialNotChecked",
-        "The key or token cannot be checked just now.",
-    );
     pub(crate) const NO_TRACE: Self =
         Self::new(405, "methodNotAllowed", "TRACE is not supported here.");
     pub(crate) const BAD_GATEWAY: Self = Self::new(
@@ -125,14 +125,32 @@ impl Problem {
         503,
         "storeUnavailable",
         "The request cannot be counted just now.",
-    );
+    )
+    .because(Cause::StoreDown);
+    pub(crate) const STOPPING: Self = Self::new(
+        503,
+        "shuttingDown",
+        "The server stopped before the request was done.",
+    )
+    .because(Cause::Shutdown);
 
     const fn new(status: u16, code: &'static str, detail: &'static str) -> Self {
         Self {
             status,
             code,
             detail: Cow::Borrowed(detail),
+            cause: None,
         }
+    }
+
+    const fn because(mut self, cause: Cause) -> Self {
+        self.cause = Some(cause);
+        self
+    }
+
+    pub(crate) const fn unchecked_credential(cause: Cause) -> Self {
+        let detail = "The key or token cannot be checked just now.";
+        Self::new(503, "credentialNotChecked", detail).because(cause)
     }
 
     pub(crate) const fn malformed(detail: &'static str) -> Self {
@@ -144,6 +162,7 @@ impl Problem {
             status: 413,
             code: "bodyTooLarge",
             detail: format!("This body may have at most {max_length} bytes.").into(),
+            cause: None,
         }
     }
 
@@ -157,6 +176,7 @@ impl Problem {
             },
             code: "bodyNotInspectable",
             detail: format!("Requests are counted by {word}, so {cause}.").into(),
+            cause: None,
         }
     }
 
@@ -168,13 +188,12 @@ impl Problem {
     }
 
     /// A refusal, for a caller who is shown only its text.
-    pub(super) fn over_limit(status: u16, limit: &LimitUsage, retry_after: u64) -> Self {
-        let mut detail = format!("This request is over the limit '{}'. ", limit.name).into_bytes();
-        put_limit_and_wait(&mut detail, limit, retry_after);
+    pub(super) fn over_limit(status: u16, detail: String) -> Self {
         Self {
             status,
             code: "rateLimited",
-            detail: String::from_utf8_lossy(&detail).into_owned().into(),
+            detail: detail.into(),
+            cause: None,
         }
     }
 
@@ -187,6 +206,7 @@ impl Problem {
             status: 429,
             code: "costExceedsLimit",
             detail: detail.into(),
+            cause: None,
         }
     }
 
@@ -222,6 +242,7 @@ impl From<CallError> for Problem {
             status: 400,
             code: "bodyNotInspectable",
             detail: cause.to_string().into(),
+            cause: None,
         }
     }
 }
@@ -237,16 +258,17 @@ impl From<BodyError> for Problem {
             status,
             code: "bodyNotInspectable",
             detail: cause.to_string().into(),
+            cause: None,
         }
     }
 }
 
-/// `limit` is the one with the longest wait, among `all` that the response shows.
+/// `put_detail` writes the inside of a JSON string. `all` are the limits that the response shows.
+#[inline(always)]
 pub(super) fn refusal(
     status: u16,
-    limit: &LimitUsage,
+    put_detail: impl FnOnce(&mut Vec<u8>),
     all: &[LimitUsage],
-    retry_after: u64,
     request_id: &RequestId,
 ) -> Vec<u8> {
     let mut out = Vec::with_capacity(BODY_CAPACITY);
@@ -255,7 +277,7 @@ pub(super) fn refusal(
     } else {
         open(&mut out, quota_exceeded!(), status, "rateLimited");
     }
-    put_limit_and_wait(&mut out, limit, retry_after);
+    put_detail(&mut out);
     out.put("\",\"violated-policies\":[");
     for (index, spent) in all.iter().filter(|usage| usage.is_spent).enumerate() {
         if index > 0 {
@@ -265,29 +287,6 @@ pub(super) fn refusal(
     }
     out.put("]");
     close(out, request_id)
-}
-
-/// Writes two sentences that need no escaping.
-#[inline(always)]
-fn put_limit_and_wait(out: &mut Vec<u8>, limit: &LimitUsage, retry_after: u64) {
-    out.put("The limit is ").put_number(limit.count);
-    if !limit.unit.is_requests() {
-        out.put(" ").put(limit.unit.noun());
-    }
-    match limit.window {
-        0 => out.put(" at once"),
-        1 => out.put(" a second"),
-        window => out.put(" in ").put_number(window).put(" seconds"),
-    };
-    if retry_after > 0 {
-        out.put(". Try again in ")
-            .put_number(retry_after)
-            .put(" second");
-        if retry_after > 1 {
-            out.put("s");
-        }
-    }
-    out.put(".");
 }
 
 /// Writes the body up to the start of the detail's text.

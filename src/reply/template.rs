@@ -1,6 +1,6 @@
 //! The bodies that an operator writes, with `${variables}`.
 
-use super::put_json_text;
+use super::{OverLimit, put_json_text};
 use crate::message::{Put, split_target};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -30,6 +30,8 @@ pub struct TemplateValues<'a> {
     pub request_id: &'a str,
     /// The path, and perhaps a query, which no variable shows.
     pub target: &'a str,
+    /// The limit that refuses the request, if this is a refusal.
+    pub over_limit: Option<&'a OverLimit<'a>>,
 }
 
 /// How a variable's text is escaped, so that it stays text.
@@ -120,9 +122,11 @@ enum Part {
     Literal(String),
     Number(fn(&TemplateValues) -> u64),
     Text(for<'a> fn(&TemplateValues<'a>) -> &'a str),
+    /// The default sentences about the limit and the wait.
+    Detail,
 }
 
-const VARIABLES: [(&str, Part); 8] = [
+const VARIABLES: [(&str, Part); 9] = [
     ("retry_after", Part::Number(|values| values.retry_after)),
     ("limit", Part::Number(|values| values.limit)),
     ("remaining", Part::Number(|values| values.remaining)),
@@ -131,6 +135,7 @@ const VARIABLES: [(&str, Part); 8] = [
     ("policy", Part::Text(|values| values.policy)),
     ("request_id", Part::Text(|values| values.request_id)),
     ("path", Part::Text(|values| split_target(values.target).0)),
+    ("detail", Part::Detail),
 ];
 
 /// A body with variables, ready to be filled in.
@@ -177,6 +182,7 @@ impl Template {
                 policy: text,
                 request_id: text,
                 target: text,
+                over_limit: Some(&OverLimit::default()),
             };
             if let Err(error) =
                 serde_json::from_slice::<serde::de::IgnoredAny>(&self.render(&values))
@@ -199,9 +205,21 @@ impl Template {
                     out.put_number(number(values));
                 }
                 Part::Text(text) => self.escape.put(&mut out, text(values)),
+                Part::Detail => {
+                    let mut detail = Vec::new();
+                    if let Some(limit) = values.over_limit {
+                        limit.put_detail(&mut detail, values.retry_after);
+                    }
+                    self.escape.put(&mut out, &String::from_utf8_lossy(&detail));
+                }
             }
         }
         out
+    }
+
+    /// The same, for a message that goes into a body of another form.
+    pub fn render_text(&self, values: &TemplateValues) -> String {
+        String::from_utf8_lossy_owned(self.render(values))
     }
 }
 

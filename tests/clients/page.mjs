@@ -28,7 +28,7 @@ try {
 
   await page.keyboard.press("/");
   await type(requestId);
-  await found("the limit tools allows 2 in 60 s");
+  await found("the limit tools allows 2 a minute");
   await page.keyboard.press("/");
   await type("<IMG");
   await found("Callers like");

@@ -306,7 +306,7 @@ fn the_official_sdks_get_a_tool_error_over_the_limit_and_their_session_goes_on()
                 [
                     "ok 5",
                     "ok 200000",
-                    "error Too many tool calls. Try again",
+                    "error Too many tool calls. The limit is 2 an hour. Try again",
                     "tools measure"
                 ],
                 "{client} with {server}"

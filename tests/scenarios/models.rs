@@ -140,7 +140,7 @@ fn an_sdk_retries_after_a_short_wait_and_fails_at_once_with_the_cause_of_a_long_
     for each in &seen {
         assert_has(
             each["message"].as_str().unwrap(),
-            "The limit is 60 tokens in 3600 seconds. Try again in",
+            "The limit is 60 tokens an hour. Try again in",
         );
     }
     assert_eq!(

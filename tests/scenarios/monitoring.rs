@@ -1,6 +1,5 @@
-//! A real Prometheus, on the demo, with the shipped rules and dashboard.
+//! A real Prometheus, with the shipped rules and dashboard.
 
-use crate::commands::demo;
 use crate::support::*;
 
 #[test]
@@ -15,11 +14,21 @@ fn the_alert_rules_stay_quiet_in_health_and_fire_in_trouble() {
 
 #[test]
 fn promtool_passes_the_metrics_and_every_dashboard_query_returns_data() {
-    let (demo, directory, port) = (demo(), tempfile::tempdir().unwrap(), free_port());
-    let (site, admin) = (
-        demo.wait_for("INFO listening on ").parse().unwrap(),
-        demo.wait_for("admin listening on "),
+    let list = ListServer::start("192.0.2.1");
+    let file = format!(
+        "listeners = [{{ address = '127.0.0.1:0' }},
+                      {{ address = '127.0.0.1:0', tls = [{{ cert = 'own.pem', key = 'own.pem' }}] }}]
+         server.deny = [{}]
+         crawlers.bytespider.user_agent = 'Bytespider'
+         limits.api.rate = '1000/s'
+         routes = [{{ paths = '/v1/**', llm = {{}} }}, {{ paths = '/**', limits = 'api' }}]",
+        list.source()
     );
+    let certificate = Authority::new().issue("localhost");
+    let site = Site::prepare(Upstream::start(), &file, &[("own.pem", &certificate)]).started();
+    let admin = site.admin_address();
+    let directory = tempfile::tempdir().unwrap();
+    let port = free_port();
     output(&mut tool(&[
         "sh",
         "-c",
@@ -55,13 +64,14 @@ fn promtool_passes_the_metrics_and_every_dashboard_query_returns_data() {
             .as_str()
             .unwrap()
             .replace("$instance", ".*")
+            .replace("$route", ".*")
             .replace("$__rate_interval", "1m");
         let target = format!(
             "/api/v1/query?query={}",
             form_urlencoded::byte_serialize(query.as_bytes()).collect::<String>()
         );
         eventually(&query, || {
-            Client::connect(site, None).send(&get("/index.html"));
+            site.get("/");
             let response =
                 Some(Client::connect(([127, 0, 0, 1], port).into(), None).send(&get(&target)))
                     .filter(|response| response.status == 200)?;
@@ -71,6 +81,47 @@ fn promtool_passes_the_metrics_and_every_dashboard_query_returns_data() {
                 .ok()
                 .filter(|value| value.is_finite())
         });
+    }
+}
+
+fn read(path: &str) -> String {
+    std::fs::read_to_string(repository(path)).unwrap()
+}
+
+#[test]
+fn every_metric_is_in_the_manual_and_on_the_dashboard() {
+    let manual = read("docs/monitoring.md");
+    let dashboard = read("conf/monitoring/dashboard.json");
+    let metrics = Site::start("").admin(&get("/metrics")).text();
+    let types = metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE tidegate_"));
+    for (name, _) in types.filter_map(|rest| rest.split_once(' ')) {
+        assert_has(&manual, &format!("| `{name}` |"));
+    }
+    let (_, table) = manual.split_once("## Prometheus metrics").unwrap();
+    let (table, _) = table.split_once("\n## ").unwrap();
+    let rows = table.lines().filter_map(|row| row.strip_prefix("| `"));
+    let names: Vec<_> = rows.filter_map(|rest| rest.split('`').next()).collect();
+    assert!(names.len() > 30);
+    for name in names {
+        assert!(dashboard.contains(&format!("tidegate_{name}")), "{name}");
+    }
+}
+
+#[test]
+fn every_alert_is_in_the_manual_and_has_a_test() {
+    let manual = read("docs/monitoring.md");
+    let tests = read("tests/scenarios/alerts.test.yml");
+    let rules = read("conf/monitoring/alerts.yml");
+    let lines = rules.lines().map(str::trim);
+    let alerts: Vec<_> = lines
+        .filter_map(|line| line.strip_prefix("- alert: "))
+        .collect();
+    assert!(alerts.len() > 10);
+    for alert in alerts {
+        assert_has(&manual, &format!("| `{alert}` |"));
+        assert_has(&tests, &format!("alertname=\"{alert}\""));
     }
 }
 

@@ -73,7 +73,7 @@ fn why_top_inspect_and_reset_response_a_customers_complaint() {
         )
     );
     let why = site.ask(&["why", &refusal_id(&site, &get("/").bearer("mistyped"))]);
-    ["its credential is not a known key", "allows 2 in 60 s"]
+    ["its credential is not a known key", "allows 2 a minute"]
         .iter()
         .for_each(|part| assert_has(&why, part));
     site.send(&get("/").bearer("cy"));

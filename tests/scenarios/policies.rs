@@ -283,7 +283,7 @@ fn per_key_has_one_window_for_rest_and_mcp_in_which_every_request_counts() {
         );
         assert_eq!(
             body["detail"],
-            format!("The limit is 120 in 60 seconds. Try again in {wait} seconds.")
+            format!("The limit is 120 a minute. Try again in {wait} seconds.")
         );
         assert_eq!(
             (

@@ -196,7 +196,10 @@ fn a_name_that_does_not_resolve_stops_nothing_and_is_looked_up_again() {
         &format!("{mounts} exec \"$0\" \"$@\""),
         binary(),
     ]));
-    assert_eq!(site.get("/").status, 502);
+    let body = site.get("/").json();
+    assert_eq!(body["status"], 502);
+    let why = site.ask_json(&["why", body["request_id"].as_str().unwrap()]);
+    assert_eq!(why["cause"], "no_server");
     for (address, status) in [("127.0.0.1", 200), ("127.0.0.2", 502)] {
         site.write("hosts", format!("{address} later.test\n"));
         eventually("the new address", || {

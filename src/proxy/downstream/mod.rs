@@ -12,7 +12,7 @@ mod protocol;
 pub use linger::close;
 pub use protocol::serve;
 
-use super::deadline::{Deadline, Interrupt};
+use super::deadline::{Deadline, Interrupt, is_aborting};
 use super::http1::ResponseHead;
 use super::ledger::Claim;
 use super::upstream::SignIn;
@@ -170,6 +170,13 @@ pub enum CallerGone {
     Dropped(#[from] Bound),
 }
 
+impl CallerGone {
+    /// Whether tidegate is ending the request in order to stop. The caller is then still there.
+    pub fn is_shutdown(self) -> bool {
+        matches!(self, Self::Blocked) && is_aborting()
+    }
+}
+
 impl From<Interrupt> for CallerGone {
     fn from(interrupt: Interrupt) -> Self {
         match interrupt {
@@ -208,6 +215,9 @@ impl From<Bound> for BodyError {
 
 impl From<CallerGone> for BodyError {
     fn from(gone: CallerGone) -> Self {
+        if gone.is_shutdown() {
+            return Problem::STOPPING.into();
+        }
         Self::CallerGone(gone)
     }
 }

@@ -4,7 +4,7 @@ use crate::proxy::deadline::Interrupt;
 use crate::proxy::downstream::{BodyError, CallerGone};
 use crate::proxy::http1::{BadFraming, BadResponse};
 use crate::proxy::upstream::NoServer;
-use crate::reply::{Bound, Problem};
+use crate::reply::{Bound, Cause, Problem, UpstreamError};
 use std::io;
 
 /// Its text goes to the log, so it quotes nothing from the request.
@@ -23,7 +23,7 @@ pub enum ForwardError {
     /// Only the kind is kept, since Pingora's messages quote queries and headers.
     #[error("{}", .0.as_str())]
     Pingora(pingora::ErrorType),
-    /// The caller's own doing, such as a body that stops short, or holding too much.
+    /// No fault of the upstream's, such as a body that stops short, holding too much, or a shutdown.
     #[error("{}", .0.detail)]
     BadRequest(Problem),
     /// A bound kept the request from being sent at all.
@@ -39,9 +39,28 @@ impl ForwardError {
         match self {
             Self::BadRequest(problem) => problem.clone(),
             Self::NoRoom(bound) => (*bound).into(),
-            Self::TimedOut | Self::NoServer(NoServer::TimedOut) => Problem::UPSTREAM_TIMEOUT,
+            Self::TimedOut | Self::NoServer(NoServer(UpstreamError::ConnectTimeout)) => {
+                Problem::UPSTREAM_TIMEOUT
+            }
             _ => Problem::BAD_GATEWAY,
         }
+    }
+
+    /// What the operator is told. `None` if it is the caller's own doing.
+    pub fn cause(&self, has_response: bool) -> Option<Cause> {
+        let error = match self {
+            Self::CallerGone(_) => return None,
+            Self::BadRequest(problem) => return problem.cause,
+            Self::NoRoom(bound) => return Some(Cause::Bound(*bound)),
+            Self::TimedOut if has_response => UpstreamError::BodyTimeout,
+            _ if has_response => UpstreamError::BodyCut,
+            Self::NoServer(NoServer(error)) => *error,
+            Self::Closed | Self::Broken(_) => UpstreamError::Closed,
+            Self::TimedOut => UpstreamError::ResponseTimeout,
+            Self::BadResponse(_) => UpstreamError::BadResponse,
+            Self::Pingora(kind) => kind.into(),
+        };
+        Some(Cause::Upstream(error))
     }
 }
 

@@ -122,19 +122,23 @@ impl Outbound {
     pub async fn forward(self, downstream: &mut impl Downstream) {
         let upstream = self.live.upstream_of(&self.admitted);
         let now = self.admitted.now();
-        let mut relay = Relay::new(downstream, self.admitted, self.is_head);
-        let attempts = Attempts::new(self.is_idempotent);
+        let mut relay = Relay::new(downstream, self.admitted, upstream, self.is_head);
+        let mut attempts = Attempts::new(self.is_idempotent);
         let claimed = self.message.claim(relay.downstream.claim());
         let forwarded = match self.message {
             _ if let Err(bound) = claimed => Err(ForwardError::NoRoom(bound)),
             Message::Express(bytes) => {
-                express::forward(&mut relay, bytes, upstream, attempts, now).await
+                express::forward(&mut relay, bytes, upstream, &mut attempts, now).await
             }
             // Boxed, since its state is large and would otherwise be part of every connection's task.
             Message::Pingora(request) => match *request {
                 Ok(request) => {
                     Box::pin(pingora::forward(
-                        &mut relay, request, upstream, attempts, now,
+                        &mut relay,
+                        request,
+                        upstream,
+                        &mut attempts,
+                        now,
                     ))
                     .await
                 }
@@ -142,7 +146,7 @@ impl Outbound {
             },
         };
         if let Err(error) = forwarded {
-            Box::pin(relay.fail(error, upstream)).await;
+            Box::pin(relay.fail(error, &attempts)).await;
         }
     }
 }

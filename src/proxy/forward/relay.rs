@@ -2,19 +2,21 @@
 //! whichever protocol will carry it.
 
 use super::error::ForwardError;
-use crate::clock::{MonoTime, SystemClock};
+use crate::clock::{Clock, MonoTime, SystemClock};
 use crate::gate::{Admitted, Settled};
 use crate::message::{Field, Headers};
 use crate::observe::warn_rarely;
 use crate::proxy::downstream::{CallerGone, Downstream, Next};
 use crate::proxy::http1::{Framing, ResponseHead};
-use crate::proxy::upstream::Balancer;
+use crate::proxy::upstream::{Attempts, Balancer};
+use crate::reply::{Cause, Problem, UpstreamError};
 
 pub struct Relay<'d, D> {
     pub downstream: &'d mut D,
     pub clock: &'static SystemClock,
     /// Whether the request is HEAD, so that the response has no body.
     pub is_to_head: bool,
+    upstream: &'d Balancer,
     stage: Stage,
 }
 
@@ -25,12 +27,18 @@ enum Stage {
 }
 
 impl<'d, D: Downstream> Relay<'d, D> {
-    pub fn new(downstream: &'d mut D, admitted: Admitted, is_to_head: bool) -> Self {
+    pub fn new(
+        downstream: &'d mut D,
+        admitted: Admitted,
+        upstream: &'d Balancer,
+        is_to_head: bool,
+    ) -> Self {
         let clock = downstream.deadline().clock();
         Self {
             downstream,
             clock,
             is_to_head,
+            upstream,
             stage: Stage::AwaitingHead(admitted),
         }
     }
@@ -54,7 +62,7 @@ impl<'d, D: Downstream> Relay<'d, D> {
     }
 
     /// Takes an interim or final head, and queues it for the caller. A final one settles the ticket.
-    pub fn head(&mut self, head: &ResponseHead) {
+    pub fn head(&mut self, head: &ResponseHead, attempts: &Attempts) {
         let ResponseHead {
             status, headers, ..
         } = *head;
@@ -68,6 +76,10 @@ impl<'d, D: Downstream> Relay<'d, D> {
             }
             Stage::AwaitingHead(admitted) => {
                 let mut settled = admitted.settle(status, headers, clock);
+                if status >= 500 {
+                    let cause = Cause::Upstream(UpstreamError::Status);
+                    settled.note_failure(attempts.fail(self.upstream, cause, settled.now()), clock);
+                }
                 if settled.may_shorten_body() && headers.has(Field::ContentLength) {
                     self.queue_head_without_length(head, &mut settled);
                 } else {
@@ -129,16 +141,28 @@ impl<'d, D: Downstream> Relay<'d, D> {
     }
 
     /// Ends a request whose forwarding has failed.
-    pub async fn fail(&mut self, error: ForwardError, upstream: &Balancer) {
-        if matches!(error, ForwardError::CallerGone(_)) {
+    pub async fn fail(&mut self, error: ForwardError, attempts: &Attempts) {
+        let error = match error {
+            ForwardError::CallerGone(gone) if gone.is_shutdown() => {
+                ForwardError::BadRequest(Problem::STOPPING)
+            }
+            ForwardError::CallerGone(_) => return,
+            error => error,
+        };
+        if self.is_finished() {
             return;
         }
+        let upstream = self.upstream;
         let problem = error.problem();
-        let is_upstreams_fault =
-            !matches!(error, ForwardError::BadRequest(_) | ForwardError::NoRoom(_));
+        let cause = error.cause(self.has_response());
+        let is_upstreams_fault = matches!(cause, Some(Cause::Upstream(_)));
+        let failure = cause.map(|cause| attempts.fail(upstream, cause, self.clock.now()));
         // If the caller has gone meanwhile, there is nothing more to do for it.
         let _ = match std::mem::replace(&mut self.stage, Stage::Finished) {
-            Stage::AwaitingHead(admitted) => {
+            Stage::AwaitingHead(mut admitted) => {
+                if let Some(failure) = failure {
+                    admitted.note_failure(failure);
+                }
                 let replied = if is_upstreams_fault {
                     warn_rarely!(upstream = upstream.config.name, route = admitted.route().name, cause = %error, "{}", problem.detail);
                     admitted.fail(
@@ -154,9 +178,9 @@ impl<'d, D: Downstream> Relay<'d, D> {
                 let reply = replied.into_reply();
                 self.downstream.send_reply(reply).await
             }
-            Stage::RelayingBody(settled) => {
-                if is_upstreams_fault {
-                    settled.count_upstream_error();
+            Stage::RelayingBody(mut settled) => {
+                if let Some(failure) = failure {
+                    settled.note_failure(failure, self.clock);
                 }
                 self.stage = Stage::RelayingBody(settled);
                 self.body(&[], Next::CutShort).await

@@ -1,40 +1,36 @@
-//! The retry rule, for both forwarders.
+//! The retry rule, and the account of the servers that were tried, for both forwarders.
 
 use super::{Balancer, Lane, ServerAddress};
 use crate::clock::MonoTime;
-use crate::observe::warn_rarely;
+use crate::observe::{Failure, Forwarding, warn_rarely};
+use crate::reply::{Cause, UpstreamError};
 use std::fmt::Display;
 
 /// The most connections that one request may try.
 pub const MAX_ATTEMPTS: usize = 16;
 
 /// One request's tries so far.
+#[derive(Default)]
 pub struct Attempts {
-    unreachable: Vec<ServerAddress>,
+    /// The server of the attempt that is under way.
+    current: Option<ServerAddress>,
+    unreachable: Vec<(ServerAddress, UpstreamError)>,
     count: usize,
     may_resend: bool,
     is_resend: bool,
-    last_failure: NoServer,
 }
 
-/// No server is left to try. The variant says how the last one failed.
+/// No server is left to try. It holds how the last one failed.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum NoServer {
-    #[error("no server took a connection")]
-    Unreachable,
-    #[error("no server took a connection in time")]
-    TimedOut,
-}
+#[error("no server took a connection")]
+pub struct NoServer(pub UpstreamError);
 
 impl Attempts {
     /// Only an idempotent request is ever sent twice.
     pub fn new(is_idempotent: bool) -> Self {
         Self {
-            unreachable: Vec::new(),
-            count: 0,
             may_resend: is_idempotent,
-            is_resend: false,
-            last_failure: NoServer::Unreachable,
+            ..Self::default()
         }
     }
 
@@ -45,31 +41,59 @@ impl Attempts {
         now: MonoTime,
     ) -> Result<ServerAddress, NoServer> {
         self.count += 1;
-        if self.count > MAX_ATTEMPTS {
-            return Err(self.last_failure);
-        }
-        upstream
-            .pick(&self.unreachable, lane, now)
-            .ok_or(self.last_failure)
+        self.current = if self.count <= MAX_ATTEMPTS {
+            upstream.pick(&self.unreachable, lane, now)
+        } else {
+            None
+        };
+        self.current.clone().ok_or_else(|| {
+            let last = self.unreachable.last();
+            NoServer(last.map_or(UpstreamError::NoServer, |(_, error)| *error))
+        })
     }
 
     /// Nothing was sent, so any request may go on to the next server.
     pub fn failed_to_connect(
         &mut self,
         upstream: &Balancer,
-        address: ServerAddress,
-        has_timed_out: bool,
-        cause: &dyn Display,
+        error: UpstreamError,
+        detail: &dyn Display,
         now: MonoTime,
     ) {
-        warn_rarely!(upstream = upstream.config.name, server = %address, "cannot connect: {cause}");
-        upstream.avoid(&address, now);
-        self.unreachable.push(address);
-        self.last_failure = if has_timed_out {
-            NoServer::TimedOut
-        } else {
-            NoServer::Unreachable
+        let Some(address) = self.current.take() else {
+            return;
         };
+        warn_rarely!(upstream = upstream.config.name, server = %address, "cannot connect: {detail}");
+        upstream.avoid(&address, now);
+        upstream.count_error(&address, error, now);
+        self.unreachable.push((address, error));
+    }
+
+    /// The account of a request that has failed. The upstream's error counts against the server in use.
+    #[cold]
+    pub fn fail(&self, upstream: &Balancer, cause: Cause, now: MonoTime) -> Failure {
+        let mut tried: Vec<_> = self
+            .unreachable
+            .iter()
+            .map(|(address, error)| (address.to_string(), *error))
+            .collect();
+        let server = match &self.current {
+            Some(address) => Some(address.to_string()),
+            None => tried.pop().map(|(address, _)| address),
+        };
+        if let (Some(address), Cause::Upstream(error)) = (&self.current, cause) {
+            upstream.count_error(address, error, now);
+        }
+        let forwarding = Forwarding {
+            upstream: upstream.config.name.clone(),
+            server,
+            tried,
+            is_all_unhealthy: upstream.is_all_unhealthy(),
+        };
+        Failure {
+            cause,
+            forwarding: Some(forwarding),
+        }
     }
 
     /// Any head, even an interim one, shows that the upstream has taken the request.

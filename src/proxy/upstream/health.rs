@@ -2,6 +2,7 @@
 
 use super::ServerAddress;
 use super::server::Server;
+use crate::lock;
 use arc_swap::ArcSwap;
 use async_trait::async_trait;
 use pingora::lb::Backend;
@@ -43,14 +44,20 @@ impl ServiceDiscovery for Servers {
 #[async_trait]
 impl HealthCheck for Servers {
     async fn check(&self, backend: &Backend) -> pingora::Result<()> {
-        let server = self.at(&backend.addr);
-        let Some(check) = server.as_ref().and_then(|server| server.check.as_ref()) else {
+        let Some(server) = self.at(&backend.addr) else {
+            return Ok(());
+        };
+        let Some(check) = &server.check else {
             return Ok(());
         };
         let checked = tokio::time::timeout(CHECK_TIMEOUT, check.check(backend)).await;
-        checked.unwrap_or_else(|elapsed| {
+        let checked = checked.unwrap_or_else(|elapsed| {
             Error::e_because(ErrorType::ReadTimedout, "health check", elapsed)
-        })
+        });
+        if let Err(error) = &checked {
+            lock(&server.errors).add_check((&error.etype).into());
+        }
+        checked
     }
 
     async fn health_status_change(&self, backend: &Backend, is_healthy: bool) {

@@ -1,19 +1,23 @@
 //! Load balancing: an upstream's addresses, their health, and which to try next.
 
 mod attempts;
+mod errors;
 mod health;
 mod lane;
 mod pin;
 mod server;
 
 pub(super) use attempts::{Attempts, MAX_ATTEMPTS, NoServer};
+pub use errors::LastError;
 pub(super) use lane::{Lane, SignIn};
 pub(super) use pingora::protocols::l4::socket::SocketAddr as ServerAddress;
 
 use crate::clock::{MonoTime, SECOND, Span};
 use crate::config::{Origin, Scheme, Upstream};
+use crate::lock;
 use crate::message::Request;
 use crate::observe::warn_rarely;
+use crate::reply::UpstreamError;
 use health::Servers;
 use pin::Pins;
 use pingora::lb::selection::RoundRobin;
@@ -29,6 +33,18 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(5);
 const RESOLVE_RETRY: Duration = Duration::from_secs(1);
 /// How long a server that took no connection is tried last.
 const AVOID_FOR: Span = SECOND.times(3);
+
+/// How one of an upstream's servers is doing.
+pub struct ServerHealth {
+    /// Where it listens.
+    pub address: String,
+    /// `None` if it has no health check and is not being left out, so that nothing is known.
+    pub is_healthy: Option<bool>,
+    /// Its failed attempts in about the last minute.
+    pub recent_errors: u64,
+    /// Its latest failed attempt or health check.
+    pub last_error: Option<LastError>,
+}
 
 /// Chooses among the servers of one upstream.
 pub struct Balancer {
@@ -118,16 +134,32 @@ impl Balancer {
         tokio::join!(resolving, checking);
     }
 
-    /// Each server's address, and whether it is fit for requests.
-    pub fn health(&self, now: MonoTime) -> Vec<(String, bool)> {
+    /// How each server is doing.
+    pub fn health(&self, now: MonoTime) -> Vec<ServerHealth> {
         let backends = self.rotation.backends();
-        let is_fit =
-            |backend: &Backend| backends.ready(backend) && !self.is_avoided(&backend.addr, now);
+        let health_of = |backend: &Backend| {
+            let server = self.servers.at(&backend.addr)?;
+            let is_fit = backends.ready(backend) && !server.is_avoided(now);
+            let errors = lock(&server.errors);
+            Some(ServerHealth {
+                address: backend.addr.to_string(),
+                is_healthy: (server.check.is_some() || !is_fit).then_some(is_fit),
+                recent_errors: errors.recent(now),
+                last_error: errors.last,
+            })
+        };
         backends
             .get_backend()
             .iter()
-            .map(|backend| (backend.addr.to_string(), is_fit(backend)))
+            .filter_map(health_of)
             .collect()
+    }
+
+    /// Whether it has servers, and all of them are failing their health checks.
+    fn is_all_unhealthy(&self) -> bool {
+        let backends = self.rotation.backends();
+        let all = backends.get_backend();
+        !all.is_empty() && !all.iter().any(|backend| backends.ready(backend))
     }
 
     /// The `Host` that the upstream gets.
@@ -177,10 +209,16 @@ impl Balancer {
     }
 
     /// The next healthy server that has not been tried. If none is healthy, any is better than certain failure.
-    fn pick(&self, tried: &[ServerAddress], lane: Lane, now: MonoTime) -> Option<ServerAddress> {
+    fn pick(
+        &self,
+        tried: &[(ServerAddress, UpstreamError)],
+        lane: Lane,
+        now: MonoTime,
+    ) -> Option<ServerAddress> {
+        let was_tried = |address: &ServerAddress| tried.iter().any(|(other, _)| other == address);
         let servers = self.servers.0.load();
         if servers.len() > 1 {
-            let is_untried = |backend: &Backend| !tried.contains(&backend.addr);
+            let is_untried = |backend: &Backend| !was_tried(&backend.addr);
             let is_preferred =
                 |backend: &Backend| is_untried(backend) && !self.is_avoided(&backend.addr, now);
             let preferred = self.pick_healthy(lane, servers.len(), is_preferred);
@@ -192,7 +230,7 @@ impl Balancer {
         servers
             .iter()
             .map(|server| server.address())
-            .find(|address| !tried.contains(address))
+            .find(|address| !was_tried(address))
             .cloned()
     }
 
@@ -215,6 +253,12 @@ impl Balancer {
             .collect();
         let position = (lane.key() as usize).checked_rem(fit.len())?;
         Some(fit[position].addr.clone())
+    }
+
+    fn count_error(&self, address: &ServerAddress, error: UpstreamError, now: MonoTime) {
+        if let Some(server) = self.servers.at(address) {
+            lock(&server.errors).add_attempt(error, now);
+        }
     }
 
     fn avoid(&self, address: &ServerAddress, now: MonoTime) {

@@ -1,6 +1,7 @@
 //! One address of an upstream, and how to connect to it: TLS, the protocol, and its health check.
 
 use super::ServerAddress;
+use super::errors::Errors;
 use super::pin::Pins;
 use crate::clock::MonoTime;
 use crate::config::{Origin, Scheme, Upstream};
@@ -10,6 +11,7 @@ use pingora::utils::tls::{WrappedX509, parse_x509};
 use pingora::{Error, ErrorType};
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) struct Server {
@@ -18,6 +20,7 @@ pub(super) struct Server {
     pub peer: HttpPeer,
     pub pins: Option<Pins>,
     pub check: Option<HttpHealthCheck>,
+    pub errors: Mutex<Errors>,
     avoided_until: AtomicU64,
 }
 
@@ -72,6 +75,7 @@ impl Server {
             peer,
             pins,
             check,
+            errors: Mutex::default(),
             avoided_until: 0.into(),
         }
     }

@@ -16,6 +16,7 @@ use crate::proxy::http1::{Framing, ParsedResponse, parse_response};
 use crate::proxy::ledger::{Claim, Part};
 use crate::proxy::socket::{BufferedSocket, LARGE_BUFFER, MIN_STREAMING_READ, Socket};
 use crate::proxy::upstream::{Attempts, Balancer, Lane, ServerAddress};
+use crate::reply::UpstreamError;
 use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
@@ -26,7 +27,7 @@ pub async fn forward(
     relay: &mut Relay<'_, impl Downstream>,
     message: Vec<u8>,
     upstream: &Balancer,
-    mut attempts: Attempts,
+    attempts: &mut Attempts,
     mut now: MonoTime,
 ) -> Result<(), ForwardError> {
     let timeouts = &upstream.config.timeouts;
@@ -51,8 +52,12 @@ pub async fn forward(
                 match connected {
                     Ok(stream) => stream,
                     Err(cause) => {
-                        let has_timed_out = cause.kind() == io::ErrorKind::TimedOut;
-                        attempts.failed_to_connect(upstream, address, has_timed_out, &cause, now);
+                        let error = match cause.kind() {
+                            io::ErrorKind::ConnectionRefused => UpstreamError::ConnectRefused,
+                            io::ErrorKind::TimedOut => UpstreamError::ConnectTimeout,
+                            _ => UpstreamError::ConnectFailed,
+                        };
+                        attempts.failed_to_connect(upstream, error, &cause, now);
                         continue;
                     }
                 }
@@ -63,7 +68,7 @@ pub async fn forward(
             relay,
             &mut server,
             &message,
-            &mut attempts,
+            attempts,
             now + timeouts.response,
         )
         .await
@@ -168,7 +173,7 @@ async fn request_head(
     loop {
         read(relay.downstream, server, give_up_at).await?;
         while let Some(mut head) = parse_response(server.input.data(), relay.is_to_head, |head| {
-            relay.head(head)
+            relay.head(head, attempts)
         })? {
             server.input.consume(head.length);
             if !head.is_interim {

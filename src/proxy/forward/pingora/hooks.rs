@@ -5,6 +5,7 @@ use super::request::UNFORWARDABLE;
 use crate::clock::Clock;
 use crate::proxy::forward::error::ForwardError;
 use crate::proxy::upstream::{Lane, NoServer};
+use crate::reply::UpstreamError;
 use async_trait::async_trait;
 use http::{Version, header};
 use pingora::http::RequestHeader;
@@ -53,7 +54,7 @@ impl ProxyHttp for Hooks {
             exchange
                 .upstream
                 .peer(&address)
-                .ok_or(NoServer::Unreachable)
+                .ok_or(NoServer(UpstreamError::NoServer))
         }) {
             Ok(peer) => peer,
             Err(cause) => {
@@ -96,8 +97,7 @@ impl ProxyHttp for Hooks {
             let cause = "its certificate is not the one in `ca_file`";
             exchange.attempts.failed_to_connect(
                 &exchange.upstream,
-                peer._address.clone(),
-                false,
+                UpstreamError::TlsFailed,
                 &cause,
                 now,
             );
@@ -137,18 +137,10 @@ impl ProxyHttp for Hooks {
         {
             return error;
         }
-        let has_timed_out = matches!(
-            error.etype,
-            ErrorType::ConnectTimedout | ErrorType::TLSHandshakeTimedout
-        );
         let now = exchange.clock.now();
-        exchange.attempts.failed_to_connect(
-            &exchange.upstream,
-            peer._address.clone(),
-            has_timed_out,
-            &error,
-            now,
-        );
+        exchange
+            .attempts
+            .failed_to_connect(&exchange.upstream, (&error.etype).into(), &error, now);
         error
     }
 

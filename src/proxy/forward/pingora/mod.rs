@@ -72,7 +72,7 @@ pub async fn forward(
     relay: &mut Relay<'_, impl Downstream>,
     mut request: Request,
     upstream: &Arc<Balancer>,
-    attempts: Attempts,
+    attempts: &mut Attempts,
     now: MonoTime,
 ) -> Result<(), ForwardError> {
     let claim = relay.downstream.claim();
@@ -80,7 +80,7 @@ pub async fn forward(
     let mut buffers = Buffers::new(request.upload.read_so_far());
     let exchange = Exchange::new(
         upstream.clone(),
-        attempts,
+        std::mem::take(attempts),
         request.options,
         request.upload,
         relay.clock,
@@ -103,6 +103,7 @@ pub async fn forward(
         // It needs no wait for that. If it is not done after one poll, dropping it closes the connection.
         exchange.lock().is_abandoned = true;
         let _ = processing.poll(&mut Context::from_waker(Waker::noop()));
+        *attempts = std::mem::take(&mut exchange.lock().attempts);
     }
     driven
 }
@@ -121,7 +122,7 @@ async fn drive(
         for task in tasks {
             let (bytes, next) = match task {
                 HttpTask::Header(head, is_end) => {
-                    relay_head(relay, &head)?;
+                    relay_head(relay, &head, &exchange.lock().attempts)?;
                     (None, next_after(is_end && relay.has_response()))
                 }
                 HttpTask::Body(bytes, is_end) | HttpTask::UpgradedBody(bytes, is_end) => {
@@ -227,6 +228,7 @@ fn poll_tasks(
 fn relay_head<D: Downstream>(
     relay: &mut Relay<'_, D>,
     head: &ResponseHeader,
+    attempts: &Attempts,
 ) -> Result<(), BadResponse> {
     let status = head.status.as_u16();
     if status == 101 && !relay.downstream.wants_upgrade() {
@@ -242,11 +244,12 @@ fn relay_head<D: Downstream>(
     let headers = Headers::new(&lines);
     let framing = Framing::of_response(status, relay.is_to_head, &headers)?;
     let reason = head.get_reason_phrase().unwrap_or_default();
-    relay.head(&ResponseHead {
+    let head = ResponseHead {
         status,
         reason,
         headers: &headers,
         framing,
-    });
+    };
+    relay.head(&head, attempts);
     Ok(())
 }
