@@ -5,6 +5,7 @@ use super::check;
 use super::downstream::{BodyError, CallerGone, ConnectionInfo, Downstream, Handler, NotForwarded};
 use super::forward::Outbound;
 use super::live::{Live, Proxy};
+use crate::clock::DAY;
 use crate::config::DecideFor;
 use crate::gate::{Planned, Replied, Screened, Verdict};
 use crate::message::{FORM_PREFIX, Request};
@@ -227,10 +228,16 @@ fn check_on_caller(
     if let Some(bound) = downstream.claim().evicted_for() {
         return Err(bound.into());
     }
-    if waiting == Waiting::ForDelay
-        && let Poll::Ready(gone) = downstream.poll_gone_while_held(cx)
-    {
-        return Err(gone);
+    if waiting == Waiting::ForDelay {
+        if let Poll::Ready(gone) = downstream.poll_gone_while_held(cx) {
+            return Err(gone);
+        }
+        // The gate times the hold itself. This wait is only there for a block or a shutdown to end.
+        let deadline = downstream.deadline();
+        let far_off = deadline.clock().roughly_now() + DAY;
+        if let Poll::Ready(interrupt) = deadline.poll_until(cx, far_off) {
+            return Err(interrupt.into());
+        }
     }
     Ok(downstream.claim_head()?)
 }
