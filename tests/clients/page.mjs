@@ -48,7 +48,7 @@ async function search(text) {
 }
 
 async function assertFits() {
-  const outside = await page.evaluate(() => [...document.querySelectorAll("td, button, select, h2, h3")]
+  const outside = await page.evaluate(() => [...document.querySelectorAll("td, dd, button, input, select, small, h2, h3, li")]
     .filter((element) => element.getBoundingClientRect().right > (element.closest(".card")?.getBoundingClientRect().right ?? innerWidth))
     .map((element) => element.outerHTML));
   assert.deepEqual(outside, []);
