@@ -114,8 +114,9 @@ pub async fn explain(
     let mut gate = Gate::offline(policy)?;
     gate.services.authority =
         Authority::new(&gate.policy.credentials, None, None, &gate.core.metrics)?;
+    let is_check = gate.policy.only_decides();
     let verdict = Arc::new(gate)
-        .plan(&request, clock)
+        .plan_as(is_check, &request, clock)
         .decide(&request, body, clock)
         .await;
     let ticket: &Ticket = &verdict;

@@ -201,8 +201,7 @@ impl Run<'_> {
         let policy = &self.gate.policy;
         let clock = &self.clock;
         let arrived = clock.now();
-        let mut listeners = policy.listeners.iter();
-        let is_check = listeners.all(|listener| listener.decide_for.is_some());
+        let is_check = policy.only_decides();
         let mut planned = self.gate.clone().plan_as(is_check, request, clock);
         if let Some(identity) = &self.case.caller {
             planned.assume_identity(identity.clone());

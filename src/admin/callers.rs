@@ -160,6 +160,7 @@ fn merge_readings(answers: &Answers) -> Vec<Value> {
 fn merge_views(mut views: Vec<&Value>) -> Value {
     views.sort_by_key(|view| Reverse((view["last_seen"].as_str(), view["known"] == true)));
     let mut reading = READINGS.total(&views);
+    reading["unconfirmed"] = views.iter().any(|view| view["unconfirmed"] == true).into();
     let addresses = views.iter().flat_map(|view| items(&view["addresses"]));
     reading["addresses"] = ADDRESSES.merge(addresses).into();
     // An unlimited caller has no history.

@@ -29,6 +29,12 @@ pub(super) fn usage(usage: &Value) -> String {
             format!("{remaining} of {}", text(&usage["limit"])),
         );
     }
+    if usage["unconfirmed"] == true {
+        facts.add(
+            "but",
+            "a node cannot reach the store, so more may have been spent".to_owned(),
+        );
+    }
     facts.add("banned until", optional(&usage["banned_until"]));
     if let Some(time) = optional(&usage["more_at"]) {
         facts.add("more in", format!("{} s, at {time}", text(&usage["reset"])));
@@ -97,6 +103,7 @@ pub(super) fn refusal(refusal: &Value) -> String {
     });
     facts.add("told to wait", wait);
     facts.add("lifts at", optional(&refusal["lifts_at"]));
+    facts.add("node", optional(&refusal["node"]));
     facts.into_text()
 }
 
@@ -209,10 +216,6 @@ pub(super) fn text(value: &Value) -> String {
 
 pub(super) fn optional(value: &Value) -> Option<String> {
     (!value.is_null()).then(|| text(value))
-}
-
-fn optional_seconds(value: &Value) -> Option<String> {
-    optional(value).map(|seconds| seconds + " s")
 }
 
 pub(super) fn array(value: &Value) -> &[Value] {

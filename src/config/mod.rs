@@ -143,6 +143,13 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Whether every listener answers another proxy's checks, so that nothing is forwarded.
+    pub(crate) fn only_decides(&self) -> bool {
+        self.listeners
+            .iter()
+            .all(|listener| listener.decide_for.is_some())
+    }
+
     /// Reads the file at `path` and the files that it names. Each is recorded in `files`, even if
     /// there are errors, so that it can be watched for the fix.
     pub fn load(path: &Path, files: &mut Files) -> Result<Self, ConfigErrors> {

@@ -1,5 +1,6 @@
 //! `tidegate inspect` and `reset`: reading and emptying a counter that an operator has named.
 
+use super::charge::CountedIn;
 use super::counting::Counting;
 use super::identify::Callers;
 use super::naming::{InspectError, NamedCounter};
@@ -163,6 +164,9 @@ fn usage_json(ticket: &Ticket, charge: &Charge, request: &Request, clock: &impl 
     let mut usage = json!(ticket.inspection(charge, request, clock));
     let spent = charge.rate().spent(charge.usage, charge.at);
     usage["spent"] = spent.into();
+    let has_missed_store = !matches!(charge.counted_in, CountedIn::Store(_) | CountedIn::Lease);
+    let is_shared = gate.in_store(std::slice::from_ref(charge)).is_some();
+    usage["unconfirmed"] = (is_shared && has_missed_store).into();
     if (spent > 0 || charge.is_banned()) && !charge.is_concurrent() {
         let wait = ticket.usage_of(charge).reset * SECOND;
         usage["more_at"] = timestamp(clock.wall() + wait).into();

@@ -52,7 +52,7 @@ async function assertFits() {
     .filter((element) => element.getBoundingClientRect().right > (element.closest(".card")?.getBoundingClientRect().right ?? innerWidth))
     .map((element) => element.outerHTML));
   assert.deepEqual(outside, []);
-  assert(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), "it is wider than the window");
+  assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), page.viewportSize().width);
 }
 
 const jobs = {

@@ -350,8 +350,9 @@ fn fail_over(nodes: &[Site], is_replicated: impl Fn() -> bool, kill: impl FnOnce
     kill();
     let mut flood = passed(&load(nodes, &get("/"), 3));
     let is_back = |node: &Site| {
-        node.ask_json(&["inspect", "limit", "bob"])["remaining"] == 10
-            && node.metric("store_up") == 1
+        let usage = node.ask_json(&["inspect", "limit", "bob"]);
+        let is_from_store = usage["unconfirmed"] == false && usage["fleet"]["nodes"] == nodes.len();
+        usage["remaining"] == 10 && is_from_store && node.metric("store_up") == 1
     };
     eventually("the new master", || {
         flood += passed(&load(nodes, &get("/"), 1));

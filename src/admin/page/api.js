@@ -60,6 +60,7 @@
  * @property {string | null} plan
  * @property {Address[]} addresses
  * @property {boolean} [anonymous]
+ * @property {boolean} unconfirmed
  * @property {number} [spent]
  * @property {number | null} [remaining]
  * @property {number | null} [limit]

@@ -137,10 +137,11 @@ function callerView({ limit, caller, as }) {
       fact(usage.shadow ? "Would have been refused" : "Refused", refusals(activity.refused)),
       fact(usage.shadow ? "Last over the limit" : "Last refused", formatTime(activity.last_refused)),
     ];
+    const doubt = usage.unconfirmed && note("A node cannot reach the store, so more may have been spent.");
     const resetButton = button("Reset allowance", () => change(reset), { class: "primary", "data-key": "reset" });
     return {
       title,
-      content: [fleetGaps(usage.fleet).map(note), h("dl", {}, facts), lastHour(activity.minutes), addressTable(usage.addresses)],
+      content: [fleetGaps(usage.fleet).map(note), doubt, h("dl", {}, facts), lastHour(activity.minutes), addressTable(usage.addresses)],
       actions: [resetButton, usage.ban_id && liftButton(usage.ban_id)],
     };
   };
