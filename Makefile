@@ -43,9 +43,9 @@ lint:
 	$(NODE)/tsc --noEmit --strict --allowJs --checkJs --target es2024 --module es2022 --moduleResolution bundler --lib es2024,dom,dom.iterable --typeRoots src/admin src/admin/page/main.js
 
 # ONLY picks the cases whose names contain it, as in: make bench ONLY=refused
-bench: optimized
+bench:
 	@scripts/setup bench
-	TEST_BINARY=$(OPTIMIZED) cargo bench --locked --bench counters --bench gate --bench proxies --bench scale -- $(ONLY)
+	cargo bench --locked --bench counters --bench gate --bench proxies --bench scale -- $(ONLY)
 
 soak:
 	@scripts/setup test

@@ -1,4 +1,4 @@
-//! The table beside governor's keyed limiter. Both hash an address, read a clock that costs one
+//! The table beside governor's keyed limiter. Both hash an address with rapidhash, read a clock that costs one
 //! load, and charge a request that passes. Callers come in random order.
 
 mod common;
@@ -52,9 +52,10 @@ fn main() {
         let order: Vec<IpAddr> = (0..CHARGES)
             .map(|_| address(random.random_range(0..callers)).into())
             .collect();
-        let theirs = governor::RateLimiter::dashmap_with_clock(
+        let theirs = governor::RateLimiter::dashmap_with_clock_and_hasher(
             governor::Quota::per_hour(NonZeroU32::MAX),
             FakeRelativeClock::default(),
+            rapidhash::fast::RandomState::default(),
         );
         let ours = [Algorithm::Fixed, Algorithm::Smooth].map(|algorithm| {
             let (counters, clock, hasher) = (

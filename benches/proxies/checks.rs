@@ -35,7 +35,7 @@ fn one_check(rig: &Rig) {
             ))
         },
     );
-    let [nginx, ours] = compare(&[nginx, decider(rig, "nginx", "")], Load::Check);
+    let [nginx, ours] = compare(rig, &[nginx, decider(rig, "nginx", "")], Load::Check);
     heading(&[
         "CPU µs a request",
         "nginx, `return 204`",
@@ -69,7 +69,7 @@ fn behind_traefik(rig: &Rig) {
             ..asking
         },
     ];
-    let [own, ours] = compare(&peers, Load::Plain).map(|cost: Cost| cost.total + cost.store);
+    let [own, ours] = compare(rig, &peers, Load::Plain).map(|cost: Cost| cost.total + cost.store);
     heading(&[
         "CPU µs a request, with Redis's",
         "Traefik's own limiter",

@@ -71,7 +71,8 @@ fn run(peer: &Peer, per_second: f64, round: usize) -> [f64; 2] {
 }
 
 pub fn compare(rig: &Rig) {
-    let per_second = load::compare(&[rig.nginx(Work::Plain, "")], Load::Plain)[0].per_second / 2.0;
+    let per_second =
+        load::compare(rig, &[rig.nginx(Work::Plain, "")], Load::Plain)[0].per_second / 2.0;
     let peers = [
         rig.nginx(Work::Flood, ""),
         rig.haproxy(Work::Flood),

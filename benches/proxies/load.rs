@@ -1,11 +1,17 @@
 //! Loading a proxy, and reading what that cost it.
 
-use crate::common::support::{Process, Redis, output, repository, tool};
+use crate::common::support::{Process, Redis, get, output, repository, tool};
 use crate::common::{key, median};
-use crate::peers::{Peer, Work};
+use crate::handshakes;
+use crate::peers::{Peer, Rig, Work};
+use crate::streams::{echo_messages, pass_events};
+use std::time::{Duration, Instant};
 
 const ROUNDS: usize = 5;
 const SECONDS: &str = "2";
+const STREAMS: usize = 64;
+pub const EVENT: &str =
+    "data: {\"index\":0,\"delta\":{\"type\":\"text_delta\",\"text\":\" shells\"}}\n\n";
 
 pub const BROWSER: [(&str, &str); 11] = [
     (
@@ -47,6 +53,13 @@ pub enum Load {
     Large,
     Closing,
     Http2,
+    Grpc,
+    Handshake,
+    Upload,
+    /// Events of open streams.
+    Events,
+    /// Messages of open WebSockets, both ways.
+    Messages,
 }
 
 /// For one request. Times are microseconds of CPU.
@@ -80,8 +93,44 @@ pub fn cpu(process: &Process) -> [f64; 2] {
     ]
 }
 
-/// Gives the number of requests. Each must have had the response that the load is meant to get.
-fn run(peer: &Peer, load: Load) -> f64 {
+/// Gives the number of requests, events or messages.
+fn run(rig: &Rig, peer: &Peer, load: Load) -> f64 {
+    match load {
+        Load::Handshake => {
+            let config = handshakes::config(&rig.path("authority.pem"));
+            repeat(|| {
+                handshakes::request(peer.address, &config);
+                1
+            })
+        }
+        Load::Events => {
+            let open = |_| rig.source.open_events(peer.address, &get("/events"));
+            let mut streams = [(); STREAMS].map(open);
+            repeat(|| {
+                pass_events(&mut streams, EVENT);
+                STREAMS
+            })
+        }
+        Load::Messages => {
+            let mut streams = [(); STREAMS].map(|()| rig.source.open_websocket(peer.address));
+            repeat(|| echo_messages(&mut streams))
+        }
+        _ => run_tool(rig, peer, load),
+    }
+}
+
+/// Adds up what `step` gives, for the length of a round.
+fn repeat(mut step: impl FnMut() -> usize) -> f64 {
+    let end = Instant::now() + Duration::from_secs(SECONDS.parse().unwrap());
+    let mut done = 0;
+    while Instant::now() < end {
+        done += step();
+    }
+    done as f64
+}
+
+/// Runs wrk or h2load. Each request must have had the response that the load is meant to get.
+fn run_tool(rig: &Rig, peer: &Peer, load: Load) -> f64 {
     let (scheme, path) = (
         if peer.work == Work::Tls {
             "https"
@@ -106,8 +155,19 @@ fn run(peer: &Peer, load: Load) -> f64 {
             .parse::<f64>()
             .unwrap()
     };
-    if load == Load::Http2 {
-        let report = output(&mut tool(&["h2load", "-c8", "-m8", "-D", SECONDS, &url]));
+    if matches!(load, Load::Http2 | Load::Grpc) {
+        let mut h2load = tool(&["h2load", "-c8", "-m8", "-D", SECONDS, &url]);
+        if load == Load::Grpc {
+            h2load.args([
+                "-H",
+                "content-type: application/grpc",
+                "-H",
+                "te: trailers",
+                "-d",
+            ]);
+            h2load.arg(rig.path("call.grpc"));
+        }
+        let report = output(&mut h2load);
         let (requests, expected) = (
             before(&report, " done,"),
             if peer.work.refuses() { " 4xx" } else { " 2xx" },
@@ -120,7 +180,11 @@ fn run(peer: &Peer, load: Load) -> f64 {
         return requests;
     }
     // With more, a slow peer would do much of its work on requests that end after the round.
-    let connections = if load == Load::Chat { "-c16" } else { "-c64" };
+    let connections = if matches!(load, Load::Chat | Load::Upload) {
+        "-c16"
+    } else {
+        "-c64"
+    };
     let mut wrk = tool(&["wrk", "-t1", connections, "-d", SECONDS, &url]);
     match load {
         Load::Browser => wrk.args(
@@ -130,6 +194,7 @@ fn run(peer: &Peer, load: Load) -> f64 {
         ),
         Load::Callers => wrk.arg("-s").arg(repository("benches/proxies/callers.lua")),
         Load::Call => wrk.arg("-s").arg(repository("benches/proxies/call.lua")),
+        Load::Upload => wrk.arg("-s").arg(repository("benches/proxies/upload.lua")),
         Load::Chat => wrk
             .arg("-s")
             .arg(repository("benches/proxies/chat.lua"))
@@ -165,7 +230,7 @@ fn run(peer: &Peer, load: Load) -> f64 {
 }
 
 /// The total is the median of the rounds, after one to warm up. The rest are means, which suit sampled figures.
-pub fn compare<const PEERS: usize>(peers: &[Peer; PEERS], load: Load) -> [Cost; PEERS] {
+pub fn compare<const PEERS: usize>(rig: &Rig, peers: &[Peer; PEERS], load: Load) -> [Cost; PEERS] {
     let read = |peer: &Peer| {
         let (own, decider) = (
             cpu(&peer.process),
@@ -179,7 +244,7 @@ pub fn compare<const PEERS: usize>(peers: &[Peer; PEERS], load: Load) -> [Cost; 
         )
     };
     let round = |peer: &Peer| {
-        let (before, requests, after) = (read(peer), run(peer, load), read(peer));
+        let (before, requests, after) = (read(peer), run(rig, peer, load), read(peer));
         let [total, user, store, commands] = [
             after.0[0] - before.0[0],
             after.0[1] - before.0[1],

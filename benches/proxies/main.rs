@@ -8,13 +8,17 @@ mod checks;
 #[path = "../common/mod.rs"]
 mod common;
 mod flood;
+mod handshakes;
 mod instructions;
+mod kinds;
 mod latency;
 mod load;
 mod models;
 mod peers;
+mod servers;
+mod streams;
 
-use common::support::{Client, Redis, free_port, get, sleep};
+use common::support::{Redis, free_port};
 use common::*;
 use load::{Cost, Load, compare};
 use peers::{Peer, Rig, Work};
@@ -27,13 +31,13 @@ fn main() {
     // Children inherit it, and those under test are moved.
     rustix::thread::sched_setaffinity(None, &peers::cores(&[1])).unwrap();
     let rig = Rig::new();
-    beside_nginx_and_haproxy(&rig);
+    kinds::cpu(&rig);
     beside_bare_pingora(&rig);
     let parts = [
         ("latency", latency::compare as fn(&Rig)),
         ("floods", flood::compare),
         ("siege", |_| common::siege(Duration::from_secs(30))),
-        ("memory", memory),
+        ("memory", kinds::memory),
         ("threads", two_threads),
         ("access log", access_log),
         ("store", store),
@@ -50,64 +54,6 @@ fn main() {
 
 fn both(cost: Cost) -> String {
     format!("{:.1} ({:.2})", cost.total, cost.user)
-}
-
-fn beside_nginx_and_haproxy(rig: &Rig) {
-    let cases = [
-        ("forwarded", Work::Plain, Load::Plain),
-        ("browser-sized headers", Work::Plain, Load::Browser),
-        ("100,000 callers", Work::Callers, Load::Callers),
-        ("an API key", Work::Keys, Load::Key),
-        ("a 1 KB MCP call", Work::Mcp, Load::Call),
-        ("TLS", Work::Tls, Load::Plain),
-        ("refused", Work::Refused, Load::Refused),
-        ("a 1 MiB response", Work::Plain, Load::Large),
-        ("a new connection each time", Work::Plain, Load::Closing),
-        ("HTTP/2", Work::Http2, Load::Http2),
-        ("HTTP/2, refused", Work::Http2Refused, Load::Http2),
-    ];
-    let mut ratios = Vec::new();
-    for (case, work, load) in cases.into_iter().filter(|(case, ..)| is_wanted(case)) {
-        if ratios.is_empty() {
-            heading(&[
-                "CPU µs a request (in user space)",
-                "nginx",
-                "HAProxy",
-                "tidegate",
-                "Ratio to the better peer",
-                "In user space",
-                "Plain build",
-            ]);
-        }
-        let [nginx, haproxy, ours, plain] = compare(
-            &[
-                rig.nginx(work, ""),
-                rig.haproxy(work),
-                rig.tidegate(work, "threads = 1", ""),
-                rig.plain_tidegate(work, "threads = 1"),
-            ],
-            load,
-        );
-        let (ratio, user) = (
-            *ratios.push_mut(nginx.total.min(haproxy.total) / ours.total),
-            nginx.user.min(haproxy.user) / ours.user,
-        );
-        row(&[
-            case,
-            &both(nginx),
-            &both(haproxy),
-            &both(ours),
-            &format!("{ratio:.2}"),
-            &format!("{user:.2}"),
-            &both(plain),
-        ]);
-    }
-    if ratios.len() == cases.len() {
-        println!(
-            "\nGeometric mean of the first six: {:.2}",
-            geometric_mean(&ratios[..6])
-        );
-    }
 }
 
 fn beside_bare_pingora(rig: &Rig) {
@@ -129,16 +75,15 @@ fn beside_bare_pingora(rig: &Rig) {
                 "tidegate, `express = false`",
                 "Ratio to bare",
                 "To the other",
-                "Plain build",
             ]);
         }
         let server = "threads = 1\nexpress = false";
-        let [bare, adding, ours, plain] = compare(
+        let [bare, adding, ours] = compare(
+            rig,
             &[
                 rig.bare(false),
                 rig.bare(true),
                 rig.tidegate(Work::Plain, server, ""),
-                rig.plain_tidegate(Work::Plain, server),
             ],
             load,
         );
@@ -151,36 +96,6 @@ fn beside_bare_pingora(rig: &Rig) {
             &both(ours),
             &to_bare,
             &to_adding,
-            &both(plain),
-        ]);
-    }
-}
-
-fn memory(rig: &Rig) {
-    const CONNECTIONS: u64 = 5000;
-    heading(&[
-        "Resident memory",
-        "At rest, MB",
-        "For an idle connection, bytes",
-    ]);
-    for peer in [
-        rig.nginx(Work::Plain, ""),
-        rig.haproxy(Work::Plain),
-        rig.tidegate(Work::Plain, "threads = 1", ""),
-    ] {
-        sleep(500);
-        let at_rest = peer.process.memory("VmRSS");
-        let open = |_| {
-            let mut client = Client::connect(peer.address, None);
-            assert_eq!(client.send(&get("/")).status, 200);
-            client
-        };
-        let _idle: Vec<_> = (0..CONNECTIONS).map(open).collect();
-        sleep(500);
-        row(&[
-            peer.name,
-            &format!("{:.1}", at_rest as f64 / 1e6),
-            &((peer.process.memory("VmRSS") - at_rest) / CONNECTIONS).to_string(),
         ]);
     }
 }
@@ -198,6 +113,7 @@ fn two_threads(rig: &Rig) {
         ("one refused caller", Work::Refused, Load::Refused),
     ] {
         let [one, two] = compare(
+            rig,
             &[
                 rig.tidegate(work, "threads = 1", ""),
                 rig.tidegate(work, "threads = 2", "").on_both_cores(),
@@ -223,7 +139,7 @@ fn access_log(rig: &Rig) {
         nginx_buffering,
         tidegate,
         tidegate_logging,
-    ] = compare(&peers, Load::Plain);
+    ] = compare(rig, &peers, Load::Plain);
     heading(&[
         "CPU µs a request (in user space)",
         "With no access log",
@@ -291,11 +207,11 @@ fn store(rig: &Rig) {
         let alone = rig.tidegate(work, "threads = 1", "");
         let (alone, shared, traefik) = match with_store(&|redis| rig.traefik(work, redis)) {
             Some(traefik) => {
-                let [alone, shared, traefik] = compare(&[alone, ours, traefik], load);
+                let [alone, shared, traefik] = compare(rig, &[alone, ours, traefik], load);
                 (alone, shared, Some(traefik))
             }
             None => {
-                let [alone, shared] = compare(&[alone, ours], load);
+                let [alone, shared] = compare(rig, &[alone, ours], load);
                 (alone, shared, None)
             }
         };

@@ -1,12 +1,12 @@
 //! What counting tokens costs: for a small call, for each event of a stream, and for each open stream.
 
-use crate::common::support::{Client, Message, post, raise_descriptor_limit, sleep};
+use crate::common::support::{post, raise_descriptor_limit, sleep};
 use crate::common::{address, heading, key, median, row, seconds};
 use crate::instructions::profile;
 use crate::load::{Load, compare};
 use crate::peers::{Rig, Work};
-use std::io::{BufReader, Read};
-use std::net::{SocketAddr, TcpListener};
+use crate::streams::{Source, Stream};
+use std::net::SocketAddr;
 
 const STREAMS: usize = 5000;
 /// The response to a small call.
@@ -48,60 +48,19 @@ const EVENTS: [(&str, &str, &str); 4] = [
     ),
 ];
 
-/// An upstream whose streams the benchmark writes by hand.
-struct Source(TcpListener);
-
-/// Both ends of one stream.
-struct Stream {
-    caller: Client,
-    server: Client,
+/// Makes the source the default upstream.
+fn tables(source: &Source) -> String {
+    let address = source.address();
+    format!("[defaults]\nupstream = 'source'\n[upstreams.source]\nservers = 'http://{address}'")
 }
 
-impl Source {
-    fn new() -> Self {
-        Self(TcpListener::bind("127.0.0.1:0").unwrap())
-    }
-
-    fn tables(&self) -> String {
-        format!(
-            "[defaults]\nupstream = 'source'\n[upstreams.source]\nservers = 'http://{}'",
-            self.0.local_addr().unwrap()
-        )
-    }
-
-    fn open(&self, proxy: SocketAddr, path: &str, caller_number: usize) -> Stream {
-        let call = post(
-            path,
-            r#"{"model":"small","stream":true,"messages":[{"role":"user","content":"Go on."}]}"#,
-        );
-        let mut caller = Client::connect(proxy, None);
-        caller.write(
-            call.bearer(&key(0))
-                .header("X-Forwarded-For", address(caller_number))
-                .bytes(),
-        );
-        let (socket, _) = self.0.accept().unwrap();
-        socket.set_nodelay(true).unwrap();
-        let mut server = Client(BufReader::new(socket));
-        Message::read_head(&mut server.0)
-            .unwrap()
-            .read_body(&mut server.0)
-            .unwrap();
-        server.write("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n");
-        assert_eq!(caller.head().status, 200);
-        Stream { caller, server }
-    }
-}
-
-impl Stream {
-    /// Sends one event, and waits until the caller has all of it.
-    fn pass(&mut self, event: &str) {
-        let chunk = format!("{:x}\r\n{event}\r\n", event.len());
-        self.server.write(&chunk);
-        let mut received = vec![0; chunk.len()];
-        self.caller.0.read_exact(&mut received).unwrap();
-        assert!(received.eq_ignore_ascii_case(chunk.as_bytes()));
-    }
+fn open(source: &Source, proxy: SocketAddr, path: &str, caller_number: usize) -> Stream {
+    let body = r#"{"model":"small","stream":true,"messages":[{"role":"user","content":"Go on."}]}"#;
+    let call = post(path, body).bearer(&key(0));
+    source.open_events(
+        proxy,
+        &call.header("X-Forwarded-For", address(caller_number)),
+    )
 }
 
 pub fn compare_all(rig: &Rig) {
@@ -123,11 +82,11 @@ fn small_calls(rig: &Rig) {
         [Work::Keys, Work::Tokens].map(|work| rig.tidegate(work, "threads = 1", ""));
     let (plain, metered, other) = match rig.litellm() {
         Some(litellm) => {
-            let [plain, metered, litellm] = compare(&[plain, metered, litellm], Load::Chat);
+            let [plain, metered, litellm] = compare(rig, &[plain, metered, litellm], Load::Chat);
             (plain.total, metered.total, Some(litellm.total))
         }
         None => {
-            let [plain, metered] = compare(&[plain, metered], Load::Chat);
+            let [plain, metered] = compare(rig, &[plain, metered], Load::Chat);
             (plain.total, metered.total, None)
         }
     };
@@ -157,15 +116,15 @@ fn events(rig: &Rig) {
         let works = [Work::Keys, Work::Tokens];
         let [plain, metered] = works.map(|work| {
             let mut stream = None;
-            profile(rig, work, ["", &source.tables()], 320, |proxy, numbers| {
-                let stream = stream.get_or_insert_with(|| source.open(proxy, path, 0));
+            profile(rig, work, ["", &tables(&source)], 320, |proxy, numbers| {
+                let stream = stream.get_or_insert_with(|| open(&source, proxy, path, 0));
                 numbers.for_each(|_| stream.pass(event));
             })
         });
-        let peers = works.map(|work| rig.tidegate(work, "threads = 1", &source.tables()));
+        let peers = works.map(|work| rig.tidegate(work, "threads = 1", &tables(&source)));
         let mut streams = peers
             .each_ref()
-            .map(|peer| source.open(peer.address, path, 0));
+            .map(|peer| open(&source, peer.address, path, 0));
         let times: Vec<_> = (0..5000)
             .map(|_| {
                 streams
@@ -199,7 +158,7 @@ fn open_streams(rig: &Rig) {
     ]);
     for (name, work) in [("not metered", Work::Keys), ("metered", Work::Tokens)] {
         let source = Source::new();
-        let peer = rig.tidegate(work, "threads = 1", &source.tables());
+        let peer = rig.tidegate(work, "threads = 1", &tables(&source));
         let megabytes = || {
             sleep(1500);
             format!("{:.1}", peer.process.memory("VmRSS") as f64 / 1e6)
@@ -207,7 +166,7 @@ fn open_streams(rig: &Rig) {
         let at_rest = megabytes();
         let (_, path, event) = EVENTS[0];
         let mut streams: Vec<_> = (0..STREAMS)
-            .map(|number| source.open(peer.address, path, number))
+            .map(|number| open(&source, peer.address, path, number))
             .collect();
         streams.iter_mut().for_each(|stream| stream.pass(event));
         row(&[name, &at_rest, &megabytes()]);

@@ -1,10 +1,12 @@
 //! The proxies, each set up to count requests, name the caller to the upstream and add limit headers.
 
 use crate::common::support::{
-    Authority, Process, Redis, TOKEN, binary, free_port, output, tool, wait_for_port,
+    Authority, Process, Redis, TOKEN, binary, free_port, output, repository, tool, wait_for_port,
 };
 use crate::common::{keys, open_file};
 use crate::models::COMPLETION;
+use crate::servers;
+use crate::streams::Source;
 use rustix::thread::CpuSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -29,11 +31,29 @@ pub enum Work {
     Refused,
     /// By `X-Forwarded-For`, and each caller gets one request.
     Flood,
+    /// The upstream speaks HTTP/1.1 in TLS, and its certificate is verified.
+    HttpsUpstream,
+    /// The upstream speaks HTTP/2 without TLS.
+    Http2Upstream,
+    /// HTTP/2 on both sides, with trailers.
+    Grpc,
+    /// A body is passed on as it arrives.
+    Upload,
+    /// Events and WebSocket messages are passed on at once.
+    Streams,
 }
 
 impl Work {
     pub fn refuses(self) -> bool {
         matches!(self, Self::Refused | Self::Flood | Self::Http2Refused)
+    }
+
+    fn listens_for_http2(self) -> bool {
+        matches!(self, Self::Http2 | Self::Http2Refused | Self::Grpc)
+    }
+
+    fn forwards_in_http2(self) -> bool {
+        matches!(self, Self::Http2Upstream | Self::Grpc)
     }
 }
 
@@ -68,6 +88,10 @@ pub fn cores(numbers: &[usize]) -> CpuSet {
 pub struct Rig {
     directory: TempDir,
     upstream: SocketAddr,
+    https_upstream: SocketAddr,
+    http2_upstream: SocketAddr,
+    sink: SocketAddr,
+    pub source: Source,
     _upstream: Process,
 }
 
@@ -81,16 +105,21 @@ pub fn nginx_file(http: &str) -> String {
 impl Rig {
     pub fn new() -> Self {
         let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let https_port = free_port();
+        let authority = Authority::new();
         let responses = r#"default_type application/json; location / { return 200 '{"ok":true}'; } location /large { root .; sendfile on; }"#;
         let files = [
             (
                 "upstream.conf",
                 nginx_file(&format!(
-                    "access_log off; server {{ listen 127.0.0.1:{port} backlog=4096; {responses} location /v1/ {{ return 200 '{COMPLETION}'; }} }}"
+                    "access_log off; server {{ listen 127.0.0.1:{port} backlog=4096; listen 127.0.0.1:{https_port} ssl; ssl_protocols TLSv1.3; \
+                     ssl_certificate own.pem; ssl_certificate_key own.pem; {responses} location /v1/ {{ return 200 '{COMPLETION}'; }} }}"
                 )),
             ),
             ("large", "x".repeat(1 << 20)),
-            ("own.pem", Authority::new().issue("localhost")),
+            ("own.pem", authority.issue("localhost")),
+            ("authority.pem", authority.pem()),
+            ("call.grpc", servers::GRPC_MESSAGE.into()),
             ("keys.toml", keys(1)),
             ("admin.token", TOKEN.into()),
         ];
@@ -104,12 +133,26 @@ impl Rig {
         Self {
             directory,
             upstream: ([127, 0, 0, 1], port).into(),
+            https_upstream: ([127, 0, 0, 1], https_port).into(),
+            http2_upstream: servers::http2(),
+            sink: servers::sink(),
+            source: Source::new(),
             _upstream: upstream,
         }
     }
 
     pub fn upstream(&self) -> SocketAddr {
         self.upstream
+    }
+
+    fn upstream_for(&self, work: Work) -> SocketAddr {
+        match work {
+            Work::HttpsUpstream => self.https_upstream,
+            Work::Http2Upstream | Work::Grpc => self.http2_upstream,
+            Work::Upload => self.sink,
+            Work::Streams => self.source.address(),
+            _ => self.upstream,
+        }
     }
 
     pub fn write(&self, name: &str, text: &str) -> PathBuf {
@@ -149,16 +192,25 @@ impl Rig {
         }
     }
 
-    /// nginx cannot say what remains, so its headers hold constants.
+    /// Debian's. `log` is a directive for the access log, or is empty.
     pub fn nginx(&self, work: Work, log: &str) -> Peer {
-        let (upstream, log) = (
-            self.upstream,
-            if log.is_empty() {
-                "access_log off;"
-            } else {
-                log
-            },
-        );
+        self.build_of_nginx("nginx", work, log)
+    }
+
+    /// conda-forge's, which has a current OpenSSL too.
+    pub fn current_nginx(&self, work: Work) -> Peer {
+        let program = repository("target/tools/nginx-current/sbin/nginx");
+        self.build_of_nginx(program.to_str().unwrap(), work, "")
+    }
+
+    /// nginx cannot say what remains, so its headers hold constants.
+    fn build_of_nginx(&self, program: &str, work: Work, log: &str) -> Peer {
+        let upstream = self.upstream_for(work);
+        let log = if log.is_empty() {
+            "access_log off;"
+        } else {
+            log
+        };
         let key = match work {
             Work::Callers | Work::Flood => "$http_x_forwarded_for",
             Work::Keys => "$http_authorization",
@@ -173,7 +225,7 @@ impl Rig {
             Work::Tls => {
                 "ssl; ssl_protocols TLSv1.3; ssl_certificate own.pem; ssl_certificate_key own.pem"
             }
-            Work::Http2 | Work::Http2Refused => "http2",
+            _ if work.listens_for_http2() => "http2",
             _ => "",
         };
         let headers = [
@@ -186,12 +238,30 @@ impl Rig {
         let headers = headers
             .map(|rest| format!("add_header RateLimit{rest} always;"))
             .concat();
-        self.start("nginx", work, &["nginx", "-p", ".", "-c"], "conf", |port| {
+        let pass = match work {
+            // It is the only way to HTTP/2 that both versions have.
+            _ if work.forwards_in_http2() => {
+                "grpc_pass grpc://u; grpc_set_header X-Forwarded-For $remote_addr; grpc_set_header X-Forwarded-Proto $scheme;"
+            }
+            Work::HttpsUpstream => {
+                "proxy_pass https://u; proxy_ssl_protocols TLSv1.3; proxy_ssl_verify on; proxy_ssl_name localhost;
+                 proxy_ssl_trusted_certificate authority.pem;"
+            }
+            Work::Upload => "proxy_pass http://u; proxy_request_buffering off; client_max_body_size 0; client_body_buffer_size 256k;",
+            Work::Streams => "proxy_pass http://u; proxy_buffering off; proxy_set_header Upgrade $http_upgrade;",
+            _ => "proxy_pass http://u;",
+        };
+        let connection = if work == Work::Streams {
+            "$http_connection"
+        } else {
+            "''"
+        };
+        self.start("nginx", work, &[program, "-e", "stderr", "-p", ".", "-c"], "conf", |port| {
             nginx_file(&format!(
                 "{log} limit_req_zone {key} zone=z:64m rate={rate}; limit_req_status 429;
                  upstream u {{ server {upstream}; keepalive 128; keepalive_requests 1000000000; }}
                  server {{ listen 127.0.0.1:{port} backlog=4096 {protocol}; location / {{ limit_req zone=z {burst}; {headers}
-                   proxy_pass http://u; proxy_http_version 1.1; proxy_set_header Connection ''; proxy_set_header Host $host;
+                   {pass} proxy_http_version 1.1; proxy_set_header Connection {connection}; proxy_set_header Host $host;
                    proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;
                    proxy_buffers 16 64k; proxy_max_temp_file_size 0; }} }}"
             ))
@@ -206,12 +276,22 @@ impl Rig {
         };
         let (most, upstream) = (
             if work.refuses() { 1 } else { 1_000_000_000 },
-            self.upstream,
+            self.upstream_for(work),
         );
         let protocol = match work {
             Work::Tls => "ssl crt own.pem",
-            Work::Http2 | Work::Http2Refused => "proto h2",
+            _ if work.listens_for_http2() => "proto h2",
             _ => "",
+        };
+        let server = match work {
+            _ if work.forwards_in_http2() => "proto h2",
+            Work::HttpsUpstream => "ssl ca-file authority.pem verifyhost localhost",
+            _ => "",
+        };
+        let option = match work {
+            Work::Streams => "http-no-delay",
+            Work::Upload => "splice-request",
+            _ => "splice-response",
         };
         let left = "%[sc_http_req_rate(0),neg,add(1000000000)]";
         let headers = [
@@ -227,10 +307,10 @@ impl Rig {
         self.start("HAProxy", work, &["haproxy", "-db", "-f"], "cfg", |port| {
             format!(
                 "global\n nbthread 1\n maxconn 6000\ndefaults\n mode http\n timeout connect 5s\n timeout client 60s\n timeout server 60s\n\
-                 listen l\n bind 127.0.0.1:{port} {protocol}\n option forwardfor\n option splice-response\n http-reuse always\n\
+                 listen l\n bind 127.0.0.1:{port} {protocol}\n option forwardfor\n option {option}\n http-reuse always\n\
                  stick-table type {kind} size 1m expire 60s store http_req_rate(60s)\n http-request track-sc0 {key}\n\
                  http-request return status 429 content-type text/plain string refused if {{ sc_http_req_rate(0) gt {most} }}\n\
-                 http-request add-header X-Forwarded-Proto http\n{headers} server u {upstream}\n"
+                 http-request add-header X-Forwarded-Proto http\n{headers} server u {upstream} {server}\n"
             )
         })
     }
@@ -253,29 +333,30 @@ impl Rig {
         } else {
             ""
         };
+        let (scheme, upstream_keys) = match work {
+            _ if work.forwards_in_http2() => ("h2c", ""),
+            Work::HttpsUpstream => (
+                "https",
+                "ca_file = 'authority.pem'\ntls_name = 'localhost'\n",
+            ),
+            _ => ("http", ""),
+        };
         let file = open_file(
-            &format!("http://{}", self.upstream),
+            &format!("{scheme}://{}", self.upstream_for(work)),
             &format!("watch = false\n{server}"),
             limit,
             route,
         );
-        file.replace(
-            "address = '127.0.0.1:0'",
-            &format!("address = '127.0.0.1:{port}'{tls}"),
-        ) + tables
+        file.replace("[credentials]", &format!("{upstream_keys}[credentials]"))
+            .replace(
+                "address = '127.0.0.1:0'",
+                &format!("address = '127.0.0.1:{port}'{tls}"),
+            )
+            + tables
     }
 
     pub fn tidegate(&self, work: Work, server: &str, tables: &str) -> Peer {
-        self.build_of_tidegate(binary(), work, server, tables)
-    }
-
-    /// As `cargo install` builds it, with no profile.
-    pub fn plain_tidegate(&self, work: Work, server: &str) -> Peer {
-        self.build_of_tidegate(env!("CARGO_BIN_EXE_tidegate"), work, server, "")
-    }
-
-    fn build_of_tidegate(&self, binary: &str, work: Work, server: &str, tables: &str) -> Peer {
-        let peer = self.start("tidegate", work, &[binary, "run", "-c"], "toml", |port| {
+        let peer = self.start("tidegate", work, &[binary(), "run", "-c"], "toml", |port| {
             self.tidegate_file(work, server, tables, port)
         });
         peer.process.wait_for("INFO ready");
