@@ -5,11 +5,13 @@
 //! names the server only in its subject. Like curl, tidegate accepts it, since it is the very
 //! certificate that the operator supplied.
 
-use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WantsClientCert, WebPkiServerVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+};
 use std::sync::Arc;
 use x509_parser::time::ASN1Time;
 
@@ -63,6 +65,16 @@ impl Verifier {
             supplied: supplied.unwrap_or_default().into(),
             other_names,
         })
+    }
+
+    /// Begins the settings of a client that verifies servers in this way.
+    pub fn into_client(self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        Ok(builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(self)))
     }
 }
 

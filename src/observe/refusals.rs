@@ -27,9 +27,9 @@ const MAX_PATH_LENGTH: usize = 200;
 
 /// A request's method and path, on a line each. The query is left out, since it may hold a credential.
 ///
-/// A request may fail long after its head is gone, so each keeps this copy. It never allocates.
+/// A request may fail long after its head is gone, so each keeps this copy. Only a long path allocates.
 #[derive(Default)]
-pub struct MethodAndPath(SmallVec<u8, { MAX_METHOD_LENGTH + 1 + MAX_PATH_LENGTH }>);
+pub struct MethodAndPath(SmallVec<u8, 56>);
 
 impl MethodAndPath {
     /// Takes those of this request.

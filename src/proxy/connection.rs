@@ -1,8 +1,7 @@
-//! A caller's connection, from `accept` to its close.
+//! A caller's connection, from `accept` until it is ready for HTTP.
 
 use super::deadline::Deadline;
-use super::downstream::{self, ConnectionInfo};
-use super::handler::GateHandler;
+use super::downstream::{self, Connection, ConnectionInfo};
 use super::ledger::Eviction;
 use super::listen::tls::ACME_PROTOCOL;
 use super::listen::{Counted, Rejected};
@@ -42,15 +41,13 @@ impl Accepted {
         self.counted.claim.eviction()
     }
 
-    pub async fn serve(mut self, stream: TcpStream, proxy: &'static Proxy) {
+    /// Reads any PROXY header, and makes any TLS handshake. `None` if the connection ends with that.
+    pub async fn open(mut self, stream: TcpStream, proxy: &'static Proxy) -> Option<Connection> {
         let opened = proxy.clock.now();
         let needs_handshake = proxy.live().listeners[self.listener].needs_handshake();
         let socket = if needs_handshake {
-            // Boxed, since its state is large and would otherwise be part of every connection's task.
-            let Ok(socket) = Box::pin(self.handshake(stream, proxy)).await else {
-                return;
-            };
-            socket
+            // Boxed, since its state is large and a plain connection has no use for it.
+            Box::pin(self.handshake(stream, proxy)).await.ok()?
         } else {
             Socket::Plain(stream)
         };
@@ -59,7 +56,8 @@ impl Accepted {
         let deadline = Deadline::new(proxy, claim);
         // An ACME server has what it came for once the handshake is done.
         if socket.alpn_protocol() == Some(ACME_PROTOCOL) {
-            return Box::pin(downstream::close(socket, deadline)).await;
+            Box::pin(downstream::close(socket, deadline)).await;
+            return None;
         }
         let info = ConnectionInfo {
             peer,
@@ -69,7 +67,7 @@ impl Accepted {
             opened,
             sign_in: SignIn::default(),
         };
-        downstream::serve(socket, info, deadline, GateHandler(proxy)).await;
+        Some(Connection::new(socket, info, deadline))
     }
 
     async fn handshake(

@@ -1,6 +1,7 @@
 //! The worker threads. Each has its own runtime, and they share no connection, pool or buffer.
 
 use super::connection::Accepted;
+use super::handler::GateHandler;
 use super::listen::sockets::{ListenerSocket, Listening};
 use super::live::Proxy;
 use super::{deadline, forward, socket};
@@ -161,13 +162,16 @@ impl Workers {
             };
             let count = ConnectionCount::new(thread);
             let eviction = accepted.eviction();
-            thread.runtime.spawn(eviction.cut_short(async move {
+            // Boxed, so that the task does not keep room for it once the connection is open.
+            let opening =
+                Box::pin(async move { accepted.open(stream.register().ok()?, proxy).await });
+            let serving = async move {
                 let _count = count;
-                let Ok(stream) = stream.register() else {
-                    return;
-                };
-                accepted.serve(stream, proxy).await;
-            }));
+                if let Some(connection) = &mut opening.await {
+                    connection.serve(GateHandler(proxy)).await;
+                }
+            };
+            thread.runtime.spawn(eviction.cut_short(serving));
         }
     }
 

@@ -15,7 +15,6 @@ use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind,
     IntoConnectionInfo, Pipeline, RedisConnectionInfo, RedisFuture, RedisResult, Value,
 };
-use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use std::io;
@@ -124,12 +123,7 @@ fn connector(
     config: &config::Store,
     names: Vec<ServerName<'static>>,
 ) -> anyhow::Result<TlsConnector> {
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let verifier = Arc::new(Verifier::new(config.roots.as_deref(), names)?);
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .dangerous()
-        .with_custom_certificate_verifier(verifier);
+    let builder = Verifier::new(config.roots.as_deref(), names)?.into_client()?;
     let tls = match &config.client_certificate {
         Some(own) => {
             builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.0.clone())))

@@ -10,7 +10,7 @@ mod linger;
 mod protocol;
 
 pub use linger::close;
-pub use protocol::serve;
+pub use protocol::Connection;
 
 use super::deadline::{Deadline, Interrupt, is_aborting};
 use super::http1::ResponseHead;

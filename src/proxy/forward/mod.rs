@@ -3,7 +3,7 @@
 //! | Forwarder | Carries |
 //! |---|---|
 //! | [`pingora`] | every kind of request |
-//! | [`express`] | a request whose whole body is at hand, to a plain HTTP/1.1 upstream |
+//! | [`express`] | most requests to an HTTP/1.1 upstream: see [`suits_express`] |
 //!
 //! `express` is only faster: deleting it would lose no feature. Both get their headers from
 //! [`write_request_headers`], choose servers by [`Attempts`], and give the response to a [`Relay`].
@@ -54,7 +54,7 @@ pub struct Outbound {
 }
 
 enum Message {
-    /// The head and the body, in HTTP/1.1.
+    /// The head and what has been read of the body, in HTTP/1.1.
     Express(Vec<u8>),
     Pingora(Box<Result<pingora::Request, ForwardError>>),
 }
@@ -62,11 +62,11 @@ enum Message {
 impl Message {
     /// Claims what forwarding takes, in place of the head as it arrived.
     #[inline(always)]
-    fn claim(&self, claim: &mut Claim) -> Result<(), Bound> {
+    fn claim(&self, upstream: &Balancer, claim: &mut Claim) -> Result<(), Bound> {
         let memory = match self {
             Self::Express(bytes) => {
                 release_body(claim);
-                bytes.capacity()
+                bytes.capacity() + upstream.tls_memory()
             }
             Self::Pingora(request) => Result::as_ref(request).map_or(0, |request| request.memory),
         };
@@ -92,18 +92,25 @@ impl Outbound {
         } else {
             downstream.declared_length()
         };
-        let is_whole_and_small = downstream.is_body_done() && buffered.len() <= MAX_SMALL_BODY;
-        // All the requests of a sign-in must share one connection, and so one forwarder.
-        let is_plain = upstream.is_plain && lane == Lane::COMMON && !downstream.wants_upgrade();
-        let message = if live.gate.policy.server.express && is_plain && is_whole_and_small {
+        let is_upgrade = downstream.wants_upgrade();
+        let is_express = live.gate.policy.server.express
+            && suits_express(request, buffered, lane, upstream, downstream);
+        let message = if is_express {
             let mut bytes = Vec::with_capacity(1024 + buffered.len());
             put_request_line(&mut bytes, request.method, admitted.target(request));
-            write_request_headers(request, &admitted, upstream, length, &mut bytes);
+            write_request_headers(request, &admitted, upstream, length, is_upgrade, &mut bytes);
             bytes.put("\r\n").put(buffered);
             Message::Express(bytes)
         } else {
             let mut headers = HeaderList::with_capacity(24, 1024);
-            write_request_headers(request, &admitted, upstream, length, &mut headers);
+            write_request_headers(
+                request,
+                &admitted,
+                upstream,
+                length,
+                is_upgrade,
+                &mut headers,
+            );
             let target = admitted.target(request);
             Message::Pingora(Box::new(pingora::Request::new(
                 request, target, headers, body, lane, downstream,
@@ -119,36 +126,68 @@ impl Outbound {
     }
 
     /// Forwards the request. If that fails, the caller gets a reply, or sees its response cut short.
-    pub async fn forward(self, downstream: &mut impl Downstream) {
-        let upstream = self.live.upstream_of(&self.admitted);
-        let now = self.admitted.now();
-        let mut relay = Relay::new(downstream, self.admitted, upstream, self.is_head);
-        let mut attempts = Attempts::new(self.is_idempotent);
-        let claimed = self.message.claim(relay.downstream.claim());
-        let forwarded = match self.message {
-            _ if let Err(bound) = claimed => Err(ForwardError::NoRoom(bound)),
-            Message::Express(bytes) => {
-                express::forward(&mut relay, bytes, upstream, &mut attempts, now).await
-            }
-            // Boxed, since its state is large and would otherwise be part of every connection's task.
-            Message::Pingora(request) => match *request {
-                Ok(request) => {
-                    Box::pin(pingora::forward(
-                        &mut relay,
-                        request,
-                        upstream,
-                        &mut attempts,
-                        now,
-                    ))
-                    .await
+    #[expect(
+        clippy::manual_async_fn,
+        reason = "an `async fn` would hold its arguments twice"
+    )]
+    pub fn forward(self, downstream: &mut impl Downstream) -> impl Future<Output = ()> {
+        async move {
+            let upstream = self.live.upstream_of(&self.admitted);
+            let now = self.admitted.now();
+            let mut relay = Relay::new(downstream, self.admitted, upstream, self.is_head);
+            let mut attempts = Attempts::new(self.is_idempotent);
+            let claimed = self.message.claim(upstream, relay.downstream.claim());
+            let forwarded = match self.message {
+                _ if let Err(bound) = claimed => Err(ForwardError::NoRoom(bound)),
+                Message::Express(bytes) => {
+                    express::forward(&mut relay, bytes, upstream, &mut attempts, now).await
                 }
-                Err(error) => Err(error),
-            },
-        };
-        if let Err(error) = forwarded {
-            Box::pin(relay.fail(error, &attempts)).await;
+                // Boxed, since its state is large and would otherwise be part of every connection's task.
+                Message::Pingora(request) => match *request {
+                    Ok(request) => {
+                        Box::pin(pingora::forward(
+                            &mut relay,
+                            request,
+                            upstream,
+                            &mut attempts,
+                            now,
+                        ))
+                        .await
+                    }
+                    Err(error) => Err(error),
+                },
+            };
+            if let Err(error) = forwarded {
+                Box::pin(relay.fail(error, &attempts)).await;
+            }
         }
     }
+}
+
+/// `buffered` is what has been read of the body.
+#[inline(always)]
+fn suits_express(
+    request: &Request,
+    buffered: &[u8],
+    lane: Lane,
+    upstream: &Balancer,
+    downstream: &impl Downstream,
+) -> bool {
+    // All the requests of a sign-in must share one connection, and so one forwarder.
+    if lane != Lane::COMMON || buffered.len() > MAX_SMALL_BODY {
+        return false;
+    }
+    // An upgrade is HTTP/1.1 whatever the server would prefer.
+    if downstream.wants_upgrade() {
+        return downstream.is_body_done();
+    }
+    if request.is_grpc() {
+        return upstream.is_plain && downstream.is_body_done();
+    }
+    // Pingora keeps a short body that is still arriving, so that it can send the request again.
+    let is_long = |length| length > MAX_SMALL_BODY as u64;
+    let body_suits = downstream.is_body_done() || downstream.declared_length().is_some_and(is_long);
+    body_suits && upstream.speaks_http1()
 }
 
 /// The head is always written afresh, so the upstream reads only what was understood here.
@@ -159,6 +198,7 @@ fn write_request_headers(
     admitted: &Admitted,
     upstream: &Balancer,
     length: Option<u64>,
+    is_upgrade: bool,
     out: &mut impl HeaderSink,
 ) {
     out.add(Name::Host, upstream.host_for(request));
@@ -167,5 +207,10 @@ fn write_request_headers(
         && (request.has_body || request.headers.has(Field::ContentLength))
     {
         out.add_number(Name::ContentLength, length);
+    }
+    if is_upgrade {
+        let protocols: Vec<_> = request.upgrades().collect();
+        out.add(Name::Connection, "Upgrade");
+        out.add(Name::Upgrade, protocols.join(&b", "[..]));
     }
 }

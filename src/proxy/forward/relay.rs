@@ -7,7 +7,7 @@ use crate::gate::{Admitted, Settled};
 use crate::message::{Field, Headers};
 use crate::observe::warn_rarely;
 use crate::proxy::downstream::{CallerGone, Downstream, Next};
-use crate::proxy::http1::{Framing, ResponseHead};
+use crate::proxy::http1::{BadResponse, Framing, ResponseHead};
 use crate::proxy::upstream::{Attempts, Balancer};
 use crate::reply::{Cause, Problem, UpstreamError};
 
@@ -62,10 +62,13 @@ impl<'d, D: Downstream> Relay<'d, D> {
     }
 
     /// Takes an interim or final head, and queues it for the caller. A final one settles the ticket.
-    pub fn head(&mut self, head: &ResponseHead, attempts: &Attempts) {
+    pub fn head(&mut self, head: &ResponseHead, attempts: &Attempts) -> Result<(), BadResponse> {
         let ResponseHead {
             status, headers, ..
         } = *head;
+        if status == 101 && !self.downstream.wants_upgrade() {
+            return Err(BadResponse::Status(status));
+        }
         let clock = self.clock;
         self.stage = match std::mem::replace(&mut self.stage, Stage::Finished) {
             Stage::AwaitingHead(mut admitted) if head.is_interim() => {
@@ -89,6 +92,7 @@ impl<'d, D: Downstream> Relay<'d, D> {
             }
             later => later,
         };
+        Ok(())
     }
 
     #[inline(always)]

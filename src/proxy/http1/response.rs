@@ -36,7 +36,9 @@ pub struct ParsedResponse {
     pub length: usize,
     /// Whether another head follows it.
     pub is_interim: bool,
-    /// Where the body ends.
+    /// Whether it is a 101, so that another protocol follows it.
+    pub is_switch: bool,
+    /// Where the body, or that protocol, ends.
     pub framing: Framing,
     /// Whether the connection can carry another request after the body.
     pub keeps_alive: bool,
@@ -59,8 +61,7 @@ pub enum BadResponse {
     Framing(#[from] BadFraming),
 }
 
-/// Parses the response to a request that asked for no upgrade, and lends its head to `take`.
-/// `None` if the head has not all arrived.
+/// Parses a response, and lends its head to `take`. `None` if the head has not all arrived.
 #[inline(always)]
 pub fn parse_response(
     bytes: &[u8],
@@ -86,7 +87,7 @@ pub fn parse_response(
         Status::Partial => return Err(BadResponse::TooLarge),
     };
     let status = parsed.code.unwrap_or(0);
-    if status < 100 || status == 101 {
+    if status < 100 {
         return Err(BadResponse::Status(status));
     }
 
@@ -117,12 +118,19 @@ pub fn parse_response(
     };
     take(&head);
 
+    let is_switch = status == 101;
+    let framing = if is_switch {
+        Framing::UntilClose
+    } else {
+        framing
+    };
     let has_two_framings =
         headers.has(Field::TransferEncoding) && headers.has(Field::ContentLength);
     let has_clear_end = !has_two_framings && framing != Framing::UntilClose;
     Ok(Some(ParsedResponse {
         length,
         is_interim: head.is_interim(),
+        is_switch,
         framing,
         keeps_alive: has_clear_end && parsed.version == Some(1) && !headers.asks_to_close(),
     }))

@@ -65,7 +65,8 @@ pub struct Claim {
     clock: &'static SystemClock,
     share: Arc<Share>,
     holder: Option<Address>,
-    parts: [usize; Part::COUNT],
+    /// Every idle connection has these, so they are kept small.
+    parts: [u32; Part::COUNT],
 }
 
 impl Claim {
@@ -131,7 +132,7 @@ impl Claim {
 
     /// How much of a part it holds.
     pub fn get(&self, part: Part) -> usize {
-        self.parts[part as usize]
+        self.parts[part as usize] as usize
     }
 
     /// Holds `amount` as this part, in place of what it held. That may evict others.
@@ -176,7 +177,8 @@ impl Claim {
     /// this, so both are recorded under one lock.
     #[inline(always)]
     pub fn set_forwarding(&mut self, memory: usize) -> Result<(), Bound> {
-        let more = memory as isize - self.get(Part::Request) as isize;
+        let before = self.get(Part::Request);
+        let more = self.replace(Part::Request, memory);
         let stripe = self.ledger.totals.own_stripe();
         let mut state = self.share.lock();
         if let Some(bound) = self.share.evicted_for() {
@@ -185,7 +187,6 @@ impl Claim {
         let memory_fits = state.add(self.ledger, stripe, Resource::Memory, more);
         let descriptor_fits = state.add(self.ledger, stripe, Resource::Descriptors, 1);
         drop(state);
-        let before = std::mem::replace(&mut self.parts[Part::Request as usize], memory);
         self.parts[Part::Upstream as usize] = 1;
         if !descriptor_fits {
             self.make_room(Part::Upstream, 0)?;
@@ -239,15 +240,22 @@ impl Claim {
         Eviction::of(&self.share)
     }
 
+    /// Gives the change. A part of over 4 GiB counts as that much.
+    #[inline(always)]
+    fn replace(&mut self, part: Part, amount: usize) -> isize {
+        let amount = u32::try_from(amount).unwrap_or(u32::MAX);
+        let before = std::mem::replace(&mut self.parts[part as usize], amount);
+        amount as isize - before as isize
+    }
+
     /// Says whether all its accounts are still within their bounds.
     #[inline(always)]
     fn record(&mut self, part: Part, amount: usize) -> Result<bool, Bound> {
-        let before = std::mem::replace(&mut self.parts[part as usize], amount);
+        let change = self.replace(part, amount);
         let mut state = self.share.lock();
         if let Some(bound) = self.share.evicted_for() {
             return Err(bound);
         }
-        let change = amount as isize - before as isize;
         Ok(state.add(
             self.ledger,
             self.ledger.totals.own_stripe(),

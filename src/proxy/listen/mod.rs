@@ -7,7 +7,7 @@ pub mod sockets;
 pub mod tls;
 
 use super::ledger::{Claim, Part};
-use super::socket::Socket;
+use super::socket::{Socket, TLS_MEMORY};
 use crate::address::Address;
 use crate::clock::SystemClock;
 use crate::config::Listener;
@@ -21,8 +21,6 @@ use tokio::net::TcpStream;
 
 /// The memory of a connection's task, and of its entries in the runtime and the ledger.
 const CONNECTION_MEMORY: usize = 4 << 10;
-/// The memory of a connection's TLS state.
-const TLS_MEMORY: usize = 10 << 10;
 
 /// A listener's settings, ready for use.
 #[derive(Clone)]
@@ -113,7 +111,7 @@ impl ListenerSettings {
                 return Ok(Socket::Plain(stream));
             };
             let stream = acceptor.tls.accept(stream).await.map_err(Rejected::Tls)?;
-            Ok(Socket::Tls(Box::new(stream)))
+            Ok(Socket::Tls(Box::new(stream.into())))
         };
         let finished =
             tokio::time::timeout(gate.policy.bounds.head_timeout.into(), handshake).await;

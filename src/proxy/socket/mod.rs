@@ -12,10 +12,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
-use tokio_rustls::server::TlsStream;
+use tokio_rustls::TlsStream;
 
 /// Each read has room for at least this many bytes.
 const MIN_READ: usize = 2048;
+/// What rustls keeps of a write that the socket has not taken.
+const TLS_SEND_BUFFER: usize = 64 << 10;
+/// The memory of a TLS session, with its read buffer.
+pub const TLS_MEMORY: usize = 10 << 10;
 
 pub enum Socket {
     Plain(TcpStream),
@@ -33,6 +37,18 @@ impl Socket {
             Self::Plain(stream) => stream,
             Self::Tls(stream) => stream.get_ref().0,
         }
+    }
+
+    /// Whether an idle connection has nothing to read. Anything would be its end, or bytes that belong
+    /// to no request. If there is something, a byte of it may be lost.
+    pub fn is_silent(&self) -> bool {
+        if let Self::Tls(stream) = self
+            && !stream.get_ref().1.wants_read()
+        {
+            return false;
+        }
+        let read = self.tcp().try_read(&mut [0]);
+        read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
     /// The protocol that the TLS handshake agreed on.
@@ -74,6 +90,15 @@ impl BufferedSocket {
             socket,
             input: Buffer::default(),
             is_ending: false,
+        }
+    }
+
+    /// The memory that a write may hold while it waits, apart from its own bytes.
+    pub fn send_buffer(&self) -> usize {
+        if self.socket.is_tls() {
+            TLS_SEND_BUFFER
+        } else {
+            0
         }
     }
 

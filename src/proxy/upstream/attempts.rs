@@ -96,6 +96,18 @@ impl Attempts {
         }
     }
 
+    /// Records which protocol the server in use has chosen.
+    pub fn note_protocol(&self, upstream: &Balancer, is_http2: bool) {
+        if !upstream.is_plain
+            && let Some(server) = self
+                .current
+                .as_ref()
+                .and_then(|address| upstream.servers.at(address))
+        {
+            server.set_speaks_http1(!is_http2);
+        }
+    }
+
     /// Any head, even an interim one, shows that the upstream has taken the request.
     pub fn got_head(&mut self) {
         self.may_resend = false;

@@ -6,6 +6,7 @@ mod health;
 mod lane;
 mod pin;
 mod server;
+mod tls;
 
 pub(super) use attempts::{Attempts, MAX_ATTEMPTS, NoServer};
 pub use errors::LastError;
@@ -17,6 +18,7 @@ use crate::config::{Origin, Scheme, Upstream};
 use crate::lock;
 use crate::message::Request;
 use crate::observe::warn_rarely;
+use crate::proxy::socket::{Socket, TLS_MEMORY};
 use crate::reply::UpstreamError;
 use health::Servers;
 use pin::Pins;
@@ -24,9 +26,11 @@ use pingora::lb::selection::RoundRobin;
 use pingora::lb::{Backend, Backends, LoadBalancer};
 use pingora::upstreams::peer::HttpPeer;
 use server::Server;
+use std::hash::BuildHasher;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::net::TcpStream;
 
 /// The system's resolver does not say how long an address holds.
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(5);
@@ -46,12 +50,21 @@ pub struct ServerHealth {
     pub last_error: Option<LastError>,
 }
 
+/// What the express path keeps its idle connections by.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct PoolKey {
+    pub address: ServerAddress,
+    security: u64,
+}
+
 /// Chooses among the servers of one upstream.
 pub struct Balancer {
     /// What the file says.
     pub config: Upstream,
     /// Whether every server speaks plain HTTP/1.1.
     pub(super) is_plain: bool,
+    /// A hash of all that decides how its servers are verified. It is zero if it is plain.
+    security: u64,
     /// The `Host` for a request that has none.
     fallback_host: String,
     servers: Servers,
@@ -64,11 +77,19 @@ impl Balancer {
         let servers = Servers::default();
         let mut rotation = LoadBalancer::from_backends(Backends::new(Box::new(servers.clone())));
         rotation.set_health_check(Box::new(servers.clone()));
+        let is_plain = config
+            .servers
+            .iter()
+            .all(|origin| origin.scheme() == Scheme::Http);
+        let origins = config.servers.iter();
+        let origins: Vec<_> = origins
+            .map(|origin| (origin.scheme() as u8, origin.authority()))
+            .collect();
+        let settings = (origins, &config.tls_name, &config.roots);
+        let hash = rapidhash::quality::GlobalState::new().hash_one(settings);
         Self {
-            is_plain: config
-                .servers
-                .iter()
-                .all(|origin| origin.scheme() == Scheme::Http),
+            is_plain,
+            security: if is_plain { 0 } else { hash },
             fallback_host: config.servers[0].authority(),
             config,
             servers,
@@ -169,6 +190,50 @@ impl Balancer {
             None if request.host.is_empty() => self.fallback_host.as_bytes(),
             None => request.host,
         }
+    }
+
+    /// Whether every server is known to speak HTTP/1.1, and not to prefer HTTP/2.
+    pub(super) fn speaks_http1(&self) -> bool {
+        self.is_plain
+            || self
+                .servers
+                .0
+                .load()
+                .iter()
+                .all(|server| server.speaks_http1())
+    }
+
+    pub(super) fn pool_key(&self, address: ServerAddress) -> PoolKey {
+        let security = self.security;
+        PoolKey { address, security }
+    }
+
+    /// What TLS may add to the memory of one of its connections.
+    pub(super) fn tls_memory(&self) -> usize {
+        if self.is_plain { 0 } else { TLS_MEMORY }
+    }
+
+    /// Makes the TLS handshake on a new connection to that address, if its server needs one.
+    pub(super) async fn secure(
+        &self,
+        address: &ServerAddress,
+        stream: TcpStream,
+    ) -> io::Result<Socket> {
+        if self.is_plain {
+            return Ok(Socket::Plain(stream));
+        }
+        let server = self.servers.at(address);
+        let server =
+            server.ok_or_else(|| io::Error::other("its name no longer has that address"))?;
+        let Some(tls) = &server.tls else {
+            return Ok(Socket::Plain(stream));
+        };
+        let secured = tls.handshake(stream).await;
+        if secured.is_err() {
+            // It may have given up HTTP/1.1. Pingora finds that out with the next request.
+            server.set_speaks_http1(false);
+        }
+        secured
     }
 
     /// How Pingora is to connect to that address. `None` if a lookup has just dropped the address.

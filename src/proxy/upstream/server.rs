@@ -3,6 +3,7 @@
 use super::ServerAddress;
 use super::errors::Errors;
 use super::pin::Pins;
+use super::tls::Tls;
 use crate::clock::MonoTime;
 use crate::config::{Origin, Scheme, Upstream};
 use pingora::lb::health_check::HttpHealthCheck;
@@ -12,7 +13,7 @@ use pingora::{Error, ErrorType};
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 pub(super) struct Server {
     /// The position in the upstream's `servers` of the entry that resolved to this address.
@@ -21,6 +22,9 @@ pub(super) struct Server {
     pub pins: Option<Pins>,
     pub check: Option<HttpHealthCheck>,
     pub errors: Mutex<Errors>,
+    pub tls: Option<Tls>,
+    /// An `https` server is not known to, until it has chosen HTTP/1.1 over HTTP/2.
+    speaks_http1: AtomicBool,
     avoided_until: AtomicU64,
 }
 
@@ -76,12 +80,25 @@ impl Server {
             pins,
             check,
             errors: Mutex::default(),
+            tls: is_tls.then(|| Tls::new(config, tls_name)),
+            speaks_http1: (entry.scheme() == Scheme::Http).into(),
             avoided_until: 0.into(),
         }
     }
 
     pub fn address(&self) -> &ServerAddress {
         &self.peer._address
+    }
+
+    pub fn speaks_http1(&self) -> bool {
+        self.speaks_http1.load(Relaxed)
+    }
+
+    pub fn set_speaks_http1(&self, speaks_http1: bool) {
+        // Every thread reads it, so it is written only when it changes.
+        if speaks_http1 != self.speaks_http1() {
+            self.speaks_http1.store(speaks_http1, Relaxed);
+        }
     }
 
     pub fn avoid_until(&self, time: MonoTime) {

@@ -18,8 +18,6 @@ const BAD_CHUNK: Problem = Problem::malformed("The request's chunked body is mal
 const MIN_DIRECT_WRITE: usize = 16 << 10;
 /// A large buffer for the request's body, and the copies of it that a forwarder may queue.
 const STREAMING_MEMORY: usize = 7 * LARGE_BUFFER;
-/// What rustls keeps of a write that the socket has not taken.
-const TLS_SEND_BUFFER: usize = 64 << 10;
 /// The largest unwanted body that is read just to keep the connection.
 const MAX_SKIPPED_BODY: u64 = 64 << 10;
 /// How long a reply waits for the end of an unwanted chunked body, to learn if the connection can stay.
@@ -413,9 +411,7 @@ impl Connection {
     /// Claims what stays in memory while a write waits: the queue, and the buffers on both sides.
     #[cold]
     fn claim_for_slow_reader(&mut self, queued: usize) -> Result<(), Bound> {
-        let is_tls = self.socket.socket.is_tls();
-        let in_tls = if is_tls { TLS_SEND_BUFFER } else { 0 };
-        let buffers = self.socket.input.capacity() + SMALL_BUFFER + in_tls;
+        let buffers = self.socket.input.capacity() + SMALL_BUFFER + self.socket.send_buffer();
         self.deadline.claim.set(Part::Unsent, queued + buffers)
     }
 

@@ -9,6 +9,7 @@ mod hang_up;
 use super::linger::{LINGER, close_lingering};
 use super::{ConnectionInfo, Downstream, Handler, NotForwarded};
 use crate::clock::{Clock, MILLISECOND, MonoTime, SECOND, Span};
+use crate::config::Bounds;
 use crate::proxy::deadline::{Deadline, Interrupt, is_draining};
 use crate::proxy::http1::{self, Framing, MAX_HEADER_LINES, RequestHead, ResponseMode};
 use crate::proxy::ledger::Part;
@@ -17,6 +18,7 @@ use crate::reply::{Bound, Problem, Reply};
 use exchange::Exchange;
 use hang_up::HangUpDetector;
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::Poll;
 
 /// The first line of an HTTP/2 connection.
@@ -44,12 +46,18 @@ pub enum NoHead {
     /// The caller has closed the connection, or has been idle for too long.
     Closed,
     /// What it sent is no head, and it is to be told so.
-    Invalid(Problem),
+    Invalid(Box<Problem>),
+}
+
+impl From<Problem> for NoHead {
+    fn from(problem: Problem) -> Self {
+        Self::Invalid(Box::new(problem))
+    }
 }
 
 impl From<Bound> for NoHead {
     fn from(bound: Bound) -> Self {
-        Self::Invalid(bound.into())
+        Problem::from(bound).into()
     }
 }
 
@@ -85,32 +93,31 @@ impl Connection {
 
     /// Waits until a whole head is in the input. For the first head, `opened` is when the connection
     /// was accepted: its time counts from then, and it has no idle time before it.
-    pub async fn read_head(&mut self, opened: Option<MonoTime>) -> Result<(), NoHead> {
-        let bounds = self.deadline.proxy.bounds();
-        self.max_head = bounds.head;
-        self.pause = bounds.pause;
+    pub async fn read_head(&mut self, opened: Option<&MonoTime>) -> Result<(), NoHead> {
+        // An idle connection keeps only the bounds that it needs.
+        let Bounds {
+            head,
+            pause,
+            head_timeout,
+            idle,
+            ..
+        } = self.deadline.proxy.bounds();
+        self.max_head = head;
+        self.pause = pause;
         if self.socket.input.is_empty() {
             let (since, usual_wait, draining_wait) = match opened {
-                Some(opened) => (opened, bounds.head_timeout, SECOND),
+                Some(&opened) => (opened, head_timeout, SECOND),
                 None => (
                     self.deadline.clock().roughly_now(),
-                    bounds.idle,
+                    idle,
                     IDLE_WHILE_DRAINING,
                 ),
             };
             self.deadline.claim.set_idle_since(since);
-            let has_bytes = poll_fn(|cx| {
-                if let Poll::Ready(read) = self.socket.poll_fill(cx) {
-                    return Poll::Ready(matches!(read, Ok(1..)));
-                }
-                let wait = if is_draining() {
-                    draining_wait
-                } else {
-                    usual_wait
-                };
-                self.deadline.poll_until(cx, since + wait).map(|_| false)
-            });
-            if !has_bytes.await {
+            if !self
+                .has_bytes_by(since + usual_wait, since + draining_wait)
+                .await
+            {
                 return Err(NoHead::Closed);
             }
         } else {
@@ -121,8 +128,21 @@ impl Connection {
         if http1::has_whole_head(self.socket.input.data(), 0) {
             return Ok(());
         }
-        let began = opened.unwrap_or_else(|| self.deadline.clock().now());
-        Box::pin(self.read_rest_of_head(began + bounds.head_timeout)).await
+        let began = opened
+            .copied()
+            .unwrap_or_else(|| self.deadline.clock().now());
+        Box::pin(self.read_rest_of_head(began + head_timeout)).await
+    }
+
+    /// Waits for the first bytes of a request. The second time applies once tidegate is stopping.
+    fn has_bytes_by(&mut self, usual: MonoTime, draining: MonoTime) -> impl Future<Output = bool> {
+        poll_fn(move |cx| {
+            if let Poll::Ready(read) = self.socket.poll_fill(cx) {
+                return Poll::Ready(matches!(read, Ok(1..)));
+            }
+            let give_up_at = if is_draining() { draining } else { usual };
+            self.deadline.poll_until(cx, give_up_at).map(|_| false)
+        })
     }
 
     async fn read_rest_of_head(&mut self, give_up_at: MonoTime) -> Result<(), NoHead> {
@@ -130,14 +150,14 @@ impl Connection {
         loop {
             let bytes = self.socket.input.data();
             if bytes.len() >= self.max_head {
-                return Err(NoHead::Invalid(http1::too_large(bytes, self.max_head)));
+                return Err(http1::too_large(bytes, self.max_head).into());
             }
             let may_be_http2 = HTTP2_FIRST_LINE
                 .iter()
                 .zip(bytes)
                 .all(|(expected, byte)| expected == byte);
             if searched == 0 && !may_be_http2 {
-                http1::check_start(bytes).map_err(NoHead::Invalid)?;
+                http1::check_start(bytes)?;
             }
             searched = bytes.len();
             let buffer = self.socket.input.capacity();
@@ -150,7 +170,7 @@ impl Connection {
                 // A caller who never stops sending never waits, so the time is checked here too.
                 Ok(Ok(1..)) if self.deadline.clock().now() < give_up_at => {}
                 Ok(Ok(1..)) | Err(Interrupt::TimedOut) if searched > 0 => {
-                    return Err(NoHead::Invalid(Problem::SLOW_HEAD));
+                    return Err(Problem::SLOW_HEAD.into());
                 }
                 Err(Interrupt::Evicted(bound)) => return Err(bound.into()),
                 _ => return Err(NoHead::Closed),
@@ -169,76 +189,82 @@ impl Connection {
         }
     }
 
-    /// Serves requests until the connection ends. `head` is the result of the first [`Self::read_head`].
-    pub async fn serve(
+    /// Serves the request whose head [`Self::read_head`] has read, and says whether another may follow.
+    /// If not, it closes the connection.
+    ///
+    /// Each step's state is boxed, and freed when the step ends. So an idle connection holds none of
+    /// it, and a stream holds none of the gate's.
+    pub async fn serve_request(
         &mut self,
-        mut head: Result<(), NoHead>,
+        head: Result<(), NoHead>,
         info: &ConnectionInfo,
         handler: impl Handler,
-    ) {
-        loop {
-            let admitted = match head {
-                Ok(()) => {
-                    // The head keeps the buffer, so that the body can be read while the head is borrowed.
-                    let bytes = std::mem::take(&mut self.socket.input);
-                    let mut lines =
-                        Vec::with_capacity(MAX_HEADER_LINES.min(bytes.len() / MIN_HEADER_LINE));
-                    let room = lines.spare_capacity_mut();
-                    match &RequestHead::parse(
-                        bytes.data(),
-                        room,
-                        self.max_head,
-                        info.peer,
-                        info.is_tls,
-                    ) {
-                        Ok(parsed) => {
-                            self.socket.input.extend(&bytes.data()[parsed.length..]);
-                            self.exchange.start(parsed, bytes.capacity());
-                            handler.admit(info, &parsed.request, self).await
-                        }
-                        Err(_) if let Some(mended) = http1::mend_request_line(bytes.data()) => {
-                            self.socket.input.extend(&mended);
-                            head = Ok(());
-                            continue;
-                        }
-                        Err(problem) => {
-                            let mode = ResponseMode::of_unparsed(bytes.data());
-                            Err(NotForwarded::Reply(
-                                self.reply_to_malformed(problem, mode, info),
-                            ))
-                        }
+    ) -> bool {
+        if let Some(forwarding) = Box::pin(self.admit(head, info, handler)).await {
+            forwarding.await;
+        }
+        if self.exchange.ending != Ending::Reuse || !self.is_body_done() {
+            Box::pin(self.close()).await;
+            return false;
+        }
+        self.deadline.caller = info.holder;
+        self.deadline.claim.end_request();
+        self.deadline.claim.set_holder(info.holder);
+        true
+    }
+
+    /// Takes a request through the gate, and gives what forwards it. Otherwise it sends any reply.
+    async fn admit(
+        &mut self,
+        head: Result<(), NoHead>,
+        info: &ConnectionInfo,
+        handler: impl Handler,
+    ) -> Option<Pin<Box<impl Future<Output = ()>>>> {
+        let admitted = match head {
+            Ok(()) => loop {
+                // The head keeps the buffer, so that the body can be read while the head is borrowed.
+                let bytes = std::mem::take(&mut self.socket.input);
+                let mut lines =
+                    Vec::with_capacity(MAX_HEADER_LINES.min(bytes.len() / MIN_HEADER_LINE));
+                let room = lines.spare_capacity_mut();
+                match &RequestHead::parse(bytes.data(), room, self.max_head, info.peer, info.is_tls)
+                {
+                    Ok(parsed) => {
+                        self.socket.input.extend(&bytes.data()[parsed.length..]);
+                        self.exchange.start(parsed, bytes.capacity());
+                        break handler.admit(info, &parsed.request, self).await;
+                    }
+                    Err(_) if let Some(mended) = http1::mend_request_line(bytes.data()) => {
+                        self.socket.input.extend(&mended);
+                    }
+                    Err(problem) => {
+                        let mode = ResponseMode::of_unparsed(bytes.data());
+                        break Err(NotForwarded::Reply(
+                            self.reply_to_malformed(problem, mode, info),
+                        ));
                     }
                 }
-                Err(NoHead::Invalid(problem)) => {
-                    let mode = ResponseMode::of_unparsed(self.socket.input.data());
-                    Err(NotForwarded::Reply(
-                        self.reply_to_malformed(&problem, mode, info),
-                    ))
-                }
-                Err(NoHead::Closed) => {
-                    self.exchange
-                        .start_unparsed(ResponseMode::default(), Framing::DONE);
-                    self.exchange.ending = Ending::Close;
-                    break;
-                }
-            };
-            match admitted {
-                Ok(admitted) => handler.forward(admitted, self).await,
-                Err(NotForwarded::Reply(reply)) => {
-                    // A failure leaves the ending at `Abort`.
-                    let _ = self.send_reply(reply).await;
-                }
-                Err(NotForwarded::CallerGone(_)) => {}
+            },
+            Err(NoHead::Invalid(problem)) => {
+                let mode = ResponseMode::of_unparsed(self.socket.input.data());
+                Err(NotForwarded::Reply(
+                    self.reply_to_malformed(&problem, mode, info),
+                ))
             }
-            if self.exchange.ending != Ending::Reuse || !self.is_body_done() {
-                break;
+            Err(NoHead::Closed) => {
+                self.exchange
+                    .start_unparsed(ResponseMode::default(), Framing::DONE);
+                self.exchange.ending = Ending::Close;
+                return None;
             }
-            self.deadline.caller = info.holder;
-            self.deadline.claim.end_request();
-            self.deadline.claim.set_holder(info.holder);
-            head = self.read_head(None).await;
+        };
+        match admitted {
+            Ok(admitted) => return Some(Box::pin(handler.forward(admitted, self))),
+            // A failure leaves the ending at `Abort`.
+            Err(NotForwarded::Reply(reply)) => _ = self.send_reply(reply).await,
+            Err(NotForwarded::CallerGone(_)) => {}
         }
-        self.close().await;
+        None
     }
 
     #[cold]
@@ -273,12 +299,7 @@ impl Connection {
             mode.keeps_alive || !self.is_body_done() || !self.socket.input.is_empty();
         if expects_input || self.socket.is_ending || self.socket.socket.is_tls() {
             let max_linger = if expects_input { LINGER } else { Span::ZERO };
-            Box::pin(close_lingering(
-                &mut self.socket,
-                &mut self.deadline,
-                max_linger,
-            ))
-            .await;
+            close_lingering(&mut self.socket, &mut self.deadline, max_linger).await;
         }
     }
 }

@@ -1,28 +1,39 @@
-//! The fast path: a whole request to a plain HTTP/1.1 upstream, and any response back.
+//! The fast path: a request to an HTTP/1.1 upstream, any response back, and the tunnel after a 101.
 //!
 //! Only the moving of bytes is done here. The headers, the framing rules, the choice of server and
 //! the way back to the caller are shared with Pingora's path.
 
+mod connect;
 mod pool;
+mod upload;
 
 pub use pool::{close_expired_connections, prepare_thread};
 
 use super::error::ForwardError;
 use super::relay::Relay;
 use crate::clock::{Clock, MonoTime, Span};
-use crate::proxy::deadline::{Deadline, Interrupt};
 use crate::proxy::downstream::{Downstream, Next};
 use crate::proxy::http1::{Framing, ParsedResponse, parse_response};
 use crate::proxy::ledger::{Claim, Part};
-use crate::proxy::socket::{BufferedSocket, LARGE_BUFFER, MIN_STREAMING_READ, Socket};
-use crate::proxy::upstream::{Attempts, Balancer, Lane, ServerAddress};
-use crate::reply::UpstreamError;
+use crate::proxy::socket::{BufferedSocket, LARGE_BUFFER, MIN_STREAMING_READ};
+use crate::proxy::upstream::{Attempts, Balancer, Lane};
+use connect::{ConnectError, connect};
 use std::future::poll_fn;
 use std::io;
-use std::task::Poll;
-use tokio::net::TcpStream;
+use std::task::{Context, Poll, ready};
+use upload::{Step, Upload};
 
-/// Sends `message`, which is a head and its body, and relays the response.
+/// One request on one upstream connection.
+struct Exchange {
+    server: BufferedSocket,
+    upload: Upload,
+    /// How long the server may be silent, and when that is over. Each piece of an upload starts it anew.
+    timeout: Span,
+    give_up_at: MonoTime,
+    is_tunnel: bool,
+}
+
+/// Sends `message`, which is a head and what has been read of its body, and relays the response.
 pub async fn forward(
     relay: &mut Relay<'_, impl Downstream>,
     message: Vec<u8>,
@@ -31,51 +42,44 @@ pub async fn forward(
     mut now: MonoTime,
 ) -> Result<(), ForwardError> {
     let timeouts = &upstream.config.timeouts;
-    let (address, mut server, head) = loop {
-        let address = attempts.next_server(upstream, Lane::COMMON, now)?;
+    let mut exchange;
+    let mut pool_key;
+    let head = loop {
+        pool_key = upstream.pool_key(attempts.next_server(upstream, Lane::COMMON, now)?);
         let pooled = if attempts.is_resend() {
             None
         } else {
-            pool::take(&address, now)
+            pool::take(&pool_key, now)
         };
         let is_reused = pooled.is_some();
-        let stream = match pooled {
-            Some(stream) => stream,
+        let socket = match pooled {
+            Some(socket) => socket,
             None => {
-                let connected = Box::pin(connect(
-                    relay.downstream.deadline(),
-                    &address,
-                    timeouts.connect,
-                ))
-                .await?;
+                let deadline = relay.downstream.deadline();
+                let connected = Box::pin(connect(deadline, upstream, &pool_key.address)).await?;
                 now = relay.clock.now();
                 match connected {
-                    Ok(stream) => stream,
-                    Err(cause) => {
-                        let error = match cause.kind() {
-                            io::ErrorKind::ConnectionRefused => UpstreamError::ConnectRefused,
-                            io::ErrorKind::TimedOut => UpstreamError::ConnectTimeout,
-                            _ => UpstreamError::ConnectFailed,
-                        };
-                        attempts.failed_to_connect(upstream, error, &cause, now);
+                    Ok(socket) => socket,
+                    Err(ConnectError(class, cause)) => {
+                        attempts.failed_to_connect(upstream, class, &cause, now);
                         continue;
                     }
                 }
             }
         };
-        let mut server = BufferedSocket::new(Socket::Plain(stream));
-        match request_head(
-            relay,
-            &mut server,
-            &message,
-            attempts,
-            now + timeouts.response,
-        )
-        .await
-        {
-            Ok(head) => break (address, server, head),
+        exchange = Exchange {
+            server: BufferedSocket::new(socket),
+            upload: Upload::default(),
+            timeout: timeouts.response,
+            give_up_at: now + timeouts.response,
+            is_tunnel: false,
+        };
+        match exchange.request_head(relay, &message, attempts).await {
+            Ok(head) => break head,
             // A server may close a connection that it thinks idle just as the request is sent.
-            Err(ForwardError::Closed | ForwardError::Broken(_)) if attempts.resend(is_reused) => {
+            Err(ForwardError::Closed | ForwardError::Broken(_))
+                if !exchange.upload.has_begun && attempts.resend(is_reused) =>
+            {
                 now = relay.clock.now()
             }
             Err(error) => return Err(error),
@@ -83,13 +87,16 @@ pub async fn forward(
     };
     if message.len() > MIN_STREAMING_READ {
         let claim = relay.downstream.claim();
-        claim.shrink(Part::Request, super::REQUEST_MEMORY);
+        claim.shrink(Part::Request, super::REQUEST_MEMORY + upstream.tls_memory());
     }
     drop(message);
 
     let mut framing = head.framing;
+    exchange.is_tunnel = head.is_switch;
+    exchange.timeout = timeouts.idle;
     now = relay.responded_at().unwrap_or(now);
     let last_piece = loop {
+        let server = &mut exchange.server;
         let piece = framing.step(server.input.data())?;
         if framing.is_done() {
             break piece;
@@ -98,31 +105,35 @@ pub async fn forward(
             let used = piece.end;
             relay.body(&server.input.data()[piece], Next::More).await?;
             if used >= MIN_STREAMING_READ {
-                choose_buffer(&mut server, used, relay.downstream.claim());
+                choose_buffer(server, used, relay.downstream.claim());
             }
             server.input.consume(used);
             continue;
         }
         relay.flush().await?;
-        let idle_until = relay.clock.now() + timeouts.idle;
-        match read(relay.downstream, &mut server, idle_until).await {
-            Ok(count) => choose_buffer(&mut server, count, relay.downstream.claim()),
+        now = relay.clock.now();
+        exchange.give_up_at = now + timeouts.idle;
+        match poll_fn(|cx| exchange.poll_read(cx, relay)).await {
+            Ok(count) => choose_buffer(&mut exchange.server, count, relay.downstream.claim()),
             Err(ForwardError::Closed) if framing == Framing::UntilClose => break 0..0,
             Err(error) => return Err(error),
         }
-        now = relay.clock.now();
+        now = relay.clock.roughly_now();
     };
 
+    if !exchange.is_tunnel && !exchange.upload.is_whole(relay.downstream) {
+        relay
+            .body(&exchange.server.input.data()[last_piece], Next::End)
+            .await?;
+        return Box::pin(exchange.finish_upload(relay.downstream, timeouts.response)).await;
+    }
     // Bytes beyond the response would be read as the response to someone else's request.
-    let has_surplus = server.input.len() > last_piece.end;
-    if head.keeps_alive
-        && !has_surplus
-        && let Socket::Plain(stream) = server.socket
-    {
-        pool::put(&address, stream, now + timeouts.reuse);
+    let has_surplus = exchange.server.input.len() > last_piece.end;
+    if head.keeps_alive && !has_surplus {
+        pool::put(&pool_key, exchange.server.socket, now + timeouts.reuse);
     }
     Ok(relay
-        .body(&server.input.data()[last_piece], Next::End)
+        .body(&exchange.server.input.data()[last_piece], Next::End)
         .await?)
 }
 
@@ -135,72 +146,141 @@ fn choose_buffer(server: &mut BufferedSocket, last_read: usize, claim: &mut Clai
     }
 }
 
-/// The outer error is that the caller was blocked or evicted meanwhile.
-async fn connect(
-    deadline: &mut Deadline,
-    address: &ServerAddress,
-    timeout: Span,
-) -> Result<io::Result<TcpStream>, Interrupt> {
-    let mut connecting = std::pin::pin!(pool::connect(address));
-    match deadline
-        .within(timeout, |cx| connecting.as_mut().poll(cx))
-        .await
-    {
-        Ok(connected) => Ok(connected),
-        Err(Interrupt::TimedOut) => Ok(Err(io::ErrorKind::TimedOut.into())),
-        Err(interrupt) => Err(interrupt),
-    }
-}
-
-/// Sends the request, and relays heads up to the final one.
-async fn request_head(
-    relay: &mut Relay<'_, impl Downstream>,
-    server: &mut BufferedSocket,
-    mut unsent: &[u8],
-    attempts: &mut Attempts,
-    give_up_at: MonoTime,
-) -> Result<ParsedResponse, ForwardError> {
-    while !unsent.is_empty() {
-        let deadline = relay.downstream.deadline();
-        let sent = deadline
-            .until(give_up_at, |cx| server.poll_send(cx, &mut unsent))
-            .await?;
-        // The upstream may have responded early and then closed. Reading finds that out.
-        if sent.is_err() {
-            break;
-        }
-    }
-    loop {
-        read(relay.downstream, server, give_up_at).await?;
-        while let Some(mut head) = parse_response(server.input.data(), relay.is_to_head, |head| {
-            relay.head(head, attempts)
-        })? {
-            server.input.consume(head.length);
-            if !head.is_interim {
-                head.keeps_alive &= unsent.is_empty();
-                return Ok(head);
+impl Exchange {
+    /// Sends the request, and relays heads up to the final one.
+    async fn request_head(
+        &mut self,
+        relay: &mut Relay<'_, impl Downstream>,
+        mut unsent: &[u8],
+        attempts: &mut Attempts,
+    ) -> Result<ParsedResponse, ForwardError> {
+        while !unsent.is_empty() {
+            let deadline = relay.downstream.deadline();
+            let sending =
+                deadline.until(self.give_up_at, |cx| self.server.poll_send(cx, &mut unsent));
+            // The upstream may have responded early and then closed. Reading finds that out.
+            if sending.await?.is_err() {
+                break;
             }
-            attempts.got_head();
-            relay.flush().await?;
+        }
+        loop {
+            poll_fn(|cx| self.poll_read(cx, relay)).await?;
+            while let Some(mut head) = self.relay_head(relay, attempts)? {
+                if !head.is_interim {
+                    head.keeps_alive &= unsent.is_empty();
+                    return Ok(head);
+                }
+                attempts.got_head();
+                relay.flush().await?;
+            }
         }
     }
-}
 
-/// Reads more from the upstream, for as long as the caller stays. Gives the number of bytes.
-fn read(
-    downstream: &mut impl Downstream,
-    server: &mut BufferedSocket,
-    give_up_at: MonoTime,
-) -> impl Future<Output = Result<usize, ForwardError>> {
-    poll_fn(move |cx| match server.poll_fill(cx) {
-        Poll::Ready(Ok(0)) => Poll::Ready(Err(ForwardError::Closed)),
-        Poll::Ready(read) => Poll::Ready(read.map_err(ForwardError::Broken)),
-        Poll::Pending => match downstream.poll_gone(cx) {
-            Poll::Ready(gone) => Poll::Ready(Err(gone.into())),
-            Poll::Pending => downstream
-                .deadline()
-                .poll_until(cx, give_up_at)
-                .map(|interrupt| Err(interrupt.into())),
-        },
-    })
+    /// Relays the head at the start of the input, if all of it has arrived.
+    #[inline(always)]
+    fn relay_head(
+        &mut self,
+        relay: &mut Relay<'_, impl Downstream>,
+        attempts: &Attempts,
+    ) -> Result<Option<ParsedResponse>, ForwardError> {
+        let mut relayed = Ok(());
+        let parsed = parse_response(self.server.input.data(), relay.is_to_head, |head| {
+            relayed = relay.head(head, attempts)
+        })?;
+        relayed?;
+        if let Some(head) = &parsed {
+            self.server.input.consume(head.length);
+        }
+        Ok(parsed)
+    }
+
+    /// Reads more from the server, for as long as the caller stays, and sends it the caller's bytes
+    /// meanwhile. Gives the number of bytes that it has read.
+    fn poll_read(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay<'_, impl Downstream>,
+    ) -> Poll<Result<usize, ForwardError>> {
+        loop {
+            let step = self.step_upload(cx, relay.downstream)?;
+            match self.server.poll_fill(cx) {
+                Poll::Ready(Ok(0)) => return Poll::Ready(Err(ForwardError::Closed)),
+                // Many servers end a tunnel without TLS's closing message.
+                Poll::Ready(Err(error))
+                    if self.is_tunnel && error.kind() == io::ErrorKind::UnexpectedEof =>
+                {
+                    return Poll::Ready(Err(ForwardError::Closed));
+                }
+                Poll::Ready(read) => return Poll::Ready(read.map_err(ForwardError::Broken)),
+                Poll::Pending => {}
+            }
+            return match step {
+                Step::Moved => continue,
+                Step::Ended if self.is_tunnel => Poll::Ready(Err(ForwardError::Closed)),
+                // The server is not late while it waits for the body. `bounds.pause` times the caller.
+                Step::WaitsForCaller if !relay.has_response() => Poll::Pending,
+                step => self.poll_interrupt(cx, relay.downstream, step).map(Err),
+            };
+        }
+    }
+
+    /// Sends the rest of the body to a server that has responded before it had all of it.
+    async fn finish_upload(
+        &mut self,
+        downstream: &mut impl Downstream,
+        timeout: Span,
+    ) -> Result<(), ForwardError> {
+        let deadline = downstream.deadline();
+        // Such a server may never read it.
+        self.timeout = timeout.min(deadline.proxy.bounds().pause);
+        self.give_up_at = deadline.clock().now() + self.timeout;
+        poll_fn(|cx| {
+            loop {
+                match self.step_upload(cx, downstream)? {
+                    Step::Moved => {}
+                    Step::Ended => return Poll::Ready(Ok(())),
+                    step => {
+                        return Poll::Ready(Err(ready!(self.poll_interrupt(cx, downstream, step))));
+                    }
+                }
+            }
+        })
+        .await
+    }
+
+    #[inline(always)]
+    fn step_upload(
+        &mut self,
+        cx: &mut Context,
+        downstream: &mut impl Downstream,
+    ) -> Result<Step, ForwardError> {
+        if self.upload.is_whole(downstream) {
+            return Ok(Step::Ended);
+        }
+        let step = self.upload.step(cx, downstream, &mut self.server)?;
+        if step == Step::Moved {
+            self.give_up_at = downstream.deadline().clock().now() + self.timeout;
+        }
+        Ok(step)
+    }
+
+    /// Ready once the caller has gone, or the time is up.
+    #[inline(always)]
+    fn poll_interrupt(
+        &self,
+        cx: &mut Context,
+        downstream: &mut impl Downstream,
+        step: Step,
+    ) -> Poll<ForwardError> {
+        // Reading the body has just shown that the caller is still there.
+        if step != Step::WaitsForCaller
+            && let Poll::Ready(gone) = downstream.poll_gone(cx)
+        {
+            return Poll::Ready(gone.into());
+        }
+        downstream
+            .deadline()
+            .poll_until(cx, self.give_up_at)
+            .map(Into::into)
+    }
 }

@@ -1,37 +1,29 @@
 //! The express forwarder's upstream connections. Each thread has its own pool, so there is no lock.
 
 use crate::clock::MonoTime;
-use crate::proxy::socket::unix_as_tcp;
-use crate::proxy::upstream::ServerAddress;
+use crate::proxy::socket::Socket;
+use crate::proxy::upstream::PoolKey;
 use indexmap::IndexMap;
 use rapidhash::fast::RandomState;
 use std::cell::RefCell;
-use std::io;
-use tokio::net::{TcpStream, UnixStream};
 
 const MAX_IDLE_FOR_ONE_SERVER: usize = 1024;
 
 struct Idle {
-    stream: TcpStream,
+    socket: Socket,
     expires: MonoTime,
 }
 
 impl Idle {
-    /// Anything to read on an idle connection is its end, or bytes that belong to no request.
     fn is_usable(&self, now: MonoTime) -> bool {
-        let is_silent = || {
-            self.stream
-                .try_read(&mut [0])
-                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        };
-        now < self.expires && is_silent()
+        now < self.expires && self.socket.is_silent()
     }
 }
 
 #[derive(Default)]
 struct Pool {
     /// The idle connections to each server. The newest is last.
-    by_server: IndexMap<ServerAddress, Vec<Idle>, RandomState>,
+    by_server: IndexMap<PoolKey, Vec<Idle>, RandomState>,
     /// The position of the server that was used last. The next request is likely to use it too.
     latest: usize,
     /// How many more idle connections it may keep.
@@ -40,7 +32,7 @@ struct Pool {
 
 impl Pool {
     #[inline(always)]
-    fn position_of(&mut self, server: &ServerAddress) -> usize {
+    fn position_of(&mut self, server: &PoolKey) -> usize {
         let latest = self.by_server.get_index(self.latest);
         if latest.is_none_or(|(address, _)| address != server) {
             let entry = self.by_server.entry(server.clone());
@@ -61,27 +53,27 @@ pub fn prepare_thread(max_idle: usize) {
 }
 
 /// The newest idle connection to that server.
-pub fn take(server: &ServerAddress, now: MonoTime) -> Option<TcpStream> {
+pub fn take(server: &PoolKey, now: MonoTime) -> Option<Socket> {
     POOL.with_borrow_mut(|pool| {
         let position = pool.position_of(server);
         loop {
             let idle = pool.by_server[position].pop()?;
             pool.room += 1;
             if idle.is_usable(now) {
-                return Some(idle.stream);
+                return Some(idle.socket);
             }
         }
     })
 }
 
 /// Keeps a connection for the next request, until `expires`.
-pub fn put(server: &ServerAddress, stream: TcpStream, expires: MonoTime) {
+pub fn put(server: &PoolKey, socket: Socket, expires: MonoTime) {
     POOL.with_borrow_mut(|pool| {
         let position = pool.position_of(server);
         let connections = &mut pool.by_server[position];
         if connections.len() < MAX_IDLE_FOR_ONE_SERVER && pool.room > 0 {
             pool.room -= 1;
-            connections.push(Idle { stream, expires });
+            connections.push(Idle { socket, expires });
         }
     });
 }
@@ -96,18 +88,4 @@ pub fn close_expired_connections(now: MonoTime) {
         pool.by_server
             .retain(|_, connections| !connections.is_empty());
     });
-}
-
-pub async fn connect(server: &ServerAddress) -> io::Result<TcpStream> {
-    match server {
-        ServerAddress::Inet(address) => {
-            let stream = TcpStream::connect(address).await?;
-            stream.set_nodelay(true)?;
-            Ok(stream)
-        }
-        ServerAddress::Unix(address) => {
-            let path = address.as_pathname().ok_or(io::ErrorKind::NotFound)?;
-            unix_as_tcp(UnixStream::connect(path).await?)
-        }
-    }
 }

@@ -16,6 +16,9 @@ use pingora::upstreams::peer::{HttpPeer, HttpUpstreamRequestPolicy};
 use pingora::{Error, ErrorSource, ErrorType, Result};
 use std::os::fd::RawFd;
 
+/// The most requests on one HTTP/2 connection, unless the server allows fewer.
+const MAX_H2_STREAMS: u32 = 100;
+
 tokio::task_local! {
     /// `new_ctx` takes no argument, so the request's state reaches it this way.
     pub static EXCHANGE: SharedExchange;
@@ -65,6 +68,9 @@ impl ProxyHttp for Hooks {
         // Pingora shares a connection only among peers with the same key.
         peer.group_key ^= options.lane.key() ^ u64::from(options.h2_window);
         peer.options.h2_stream_window_size = Some(options.h2_window);
+        // With room for all its streams' windows, a connection lets no slow caller stall the others.
+        peer.options.max_h2_streams = MAX_H2_STREAMS as usize;
+        peer.options.h2_connection_window_size = Some(MAX_H2_STREAMS * options.h2_window);
         // An upgrade gets a new connection too. On a reused one, Pingora may see the 101 before it has
         // sent the end of the request, and would then take that end for the end of the tunnel.
         if exchange.attempts.is_resend() || options.is_upgrade {
@@ -116,7 +122,15 @@ impl ProxyHttp for Hooks {
         head: &mut RequestHeader,
         exchange: &mut SharedExchange,
     ) -> Result<()> {
-        if head.version == Version::HTTP_2 && exchange.lock().options.takes_trailers {
+        let exchange = exchange.lock();
+        let is_http2 = head.version == Version::HTTP_2;
+        // Only these requests leave the choice of protocol to the server.
+        if !exchange.options.is_upgrade && exchange.options.lane == Lane::COMMON {
+            exchange
+                .attempts
+                .note_protocol(&exchange.upstream, is_http2);
+        }
+        if is_http2 && exchange.options.takes_trailers {
             head.insert_header(header::TE, "trailers")?;
         }
         Ok(())

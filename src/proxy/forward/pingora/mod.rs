@@ -231,9 +231,6 @@ fn relay_head<D: Downstream>(
     attempts: &Attempts,
 ) -> Result<(), BadResponse> {
     let status = head.status.as_u16();
-    if status == 101 && !relay.downstream.wants_upgrade() {
-        return Err(BadResponse::Status(status));
-    }
     let mut lines = lines_of(&head.headers);
     if D::KEEPS_CASE {
         // An HTTP/1 upstream's names come in their own letter case, in the same order as the map's.
@@ -250,6 +247,5 @@ fn relay_head<D: Downstream>(
         headers: &headers,
         framing,
     };
-    relay.head(&head, attempts);
-    Ok(())
+    relay.head(&head, attempts)
 }

@@ -2,7 +2,7 @@
 
 use super::exchange::Upload;
 use super::memory::{NARROW_H2_WINDOW, SESSION_MEMORY};
-use crate::message::{self, Field, HeaderList, HeaderSink, Name};
+use crate::message::{self, Field, HeaderList};
 use crate::proxy::body::BufferedBody;
 use crate::proxy::downstream::Downstream;
 use crate::proxy::forward::error::ForwardError;
@@ -43,7 +43,7 @@ impl Request {
     pub fn new<D: Downstream>(
         request: &message::Request,
         target: &str,
-        mut headers: HeaderList,
+        headers: HeaderList,
         body: BufferedBody,
         lane: Lane,
         downstream: &D,
@@ -56,13 +56,6 @@ impl Request {
             takes_trailers: D::SENDS_TRAILERS && request.headers.lists(Field::Te, "trailers"),
             h2_window: NARROW_H2_WINDOW,
         };
-        if options.is_upgrade {
-            headers.add(Name::Connection, "Upgrade");
-            headers.add(
-                Name::Upgrade,
-                request.upgrades().collect::<Vec<_>>().join(&b", "[..]),
-            );
-        }
         // Pingora copies the head, and writes it out once more.
         let memory = SESSION_MEMORY + 3 * (target.len() + headers.as_lines().len());
         let Ok(head) = build_head(
