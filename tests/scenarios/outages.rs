@@ -329,6 +329,23 @@ fn on_failure_may_allow_or_refuse_and_a_node_starts_without_the_store() {
 }
 
 #[test]
+fn without_the_store_allow_and_refuse_show_the_last_count_that_it_gave() {
+    for (choice, status) in [("allow", 200), ("refuse", 503)] {
+        let mut redis = Redis::start();
+        let site = Site::start(&file(&format!("{}on_failure = '{choice}'", redis.table())));
+        let [spent, half] = ["bob", "cy"].map(|key| get("/").bearer(key));
+        assert_eq!(site.passes(&spent, 21), 20);
+        assert_eq!(site.passes(&half, 10), 10);
+        redis.kill();
+        site.wait_for_metric("store_up", 0);
+        for _ in 0..2 {
+            assert_eq!(site.send(&spent).status_and_usage(), (status, 20, 0));
+            assert_eq!(site.send(&half).status_and_usage(), (status, 20, 10));
+        }
+    }
+}
+
+#[test]
 fn flushing_the_scripts_loses_no_count() {
     let redis = Redis::start();
     let nodes = nodes(3, &file(&redis.table()));

@@ -75,7 +75,8 @@ const SLOTS: u64 = 50;
 /// The same requests are counted in each way that a limit can count.
 fn ledger_limits() -> String {
     format!(
-        "limits.all = {{ rate = '{ALLOWANCE}/h' }}
+        "server.access_log = 'access.log'
+         limits.all = {{ rate = '{ALLOWANCE}/h' }}
          limits.failures = {{ rate = '{ALLOWANCE}/h', count_status = [401] }}
          limits.places = {{ concurrent = {SLOTS} }}
          routes = [{{ paths = '/**', limits = ['all', 'failures', 'places'] }}]\n"
@@ -131,17 +132,19 @@ fn counts_equal_the_ledger(on_failure: &str, seed: u64) {
             .sum::<usize>()
     );
     assert_eq!(served.len() < responses.len(), on_failure == "refuse");
-    // A request that `allow` lets through uncounted is shown the whole allowance.
-    let whole = format!("\"all\";r={ALLOWANCE};");
-    let counted: Vec<_> = served
-        .iter()
-        .filter(|response| !response.header("ratelimit").unwrap().contains(&whole))
-        .collect();
+    // A request that `allow` lets through uncounted is logged with no cost.
+    let lines = eventually("a line for each response", || {
+        let read = |node: &Site| std::fs::read_to_string(node.path("access.log")).unwrap();
+        let log: String = nodes.iter().map(read).collect();
+        let lines = log
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok());
+        let lines: Vec<serde_json::Value> = lines.collect();
+        (lines.len() == responses.len()).then_some(lines)
+    });
+    let counted: Vec<_> = lines.iter().filter(|line| line["cost"] == 1).collect();
     assert_eq!(counted.len() < served.len(), on_failure == "allow");
-    let failures = counted
-        .iter()
-        .filter(|response| response.status == 401)
-        .count();
+    let failures = counted.iter().filter(|line| line["status"] == 401).count();
 
     let witness = witness(&redis, &limits);
     assert_settles_at(&witness, "all", ALLOWANCE - counted.len() as u64);
@@ -160,7 +163,7 @@ fn after_random_pauses_under_refuse_the_store_has_only_what_was_served() {
 }
 
 #[test]
-fn after_random_pauses_under_allow_the_store_has_only_what_callers_were_told_of() {
+fn after_random_pauses_under_allow_the_store_has_only_what_was_logged_with_a_cost() {
     counts_equal_the_ledger("allow", 300);
 }
 

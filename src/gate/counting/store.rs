@@ -247,7 +247,8 @@ impl InStore<'_> {
                 is_uncountable |=
                     on_failure == OnFailure::Refuse && charge.cost > 0 && !charge.is_shadow;
                 charge.counted_in = CountedIn::Nowhere;
-                charge.set_result(Decision::Read, Usage(0), now);
+                // The headers must show some count, and the store's last is the best that is known.
+                self.mirror().read_all(std::slice::from_mut(charge), now);
             }
         }
         if is_uncountable {
