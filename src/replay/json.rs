@@ -31,6 +31,7 @@ pub(super) struct Json<'a> {
     method: Option<Text<'a>>,
     host: Option<Text<'a>>,
     path: Option<Text<'a>>,
+    verdict: Option<IgnoredAny>,
     preflight: Option<String>,
     key: Option<Box<str>>,
     account: Option<Box<str>>,
@@ -162,6 +163,9 @@ impl<'a> Json<'a> {
             self.traefik(text, context)
         } else if self.address.is_some() && self.method.is_some() {
             tidegate(self, context)
+        } else if self.address.is_some() && self.verdict.is_some() && self.status >= 500 {
+            // tidegate failed before it had read the request's head.
+            Err(LineError::OtherMessage)
         } else {
             Err(why_unknown(text))
         }
