@@ -88,6 +88,10 @@ impl Ticket {
         body: Option<&Body<'_>>,
         clock: &impl Clock,
     ) -> Replied {
+        if outcome == ChargeOutcome::Stopping {
+            self.begin_reply(Outcome::Invalid);
+            return self.reply_to_problem(&Problem::STOPPING, clock);
+        }
         if self.gate.has_meters {
             self.gate
                 .announce_refusals(&self.charges, self.subject(request), clock);

@@ -311,3 +311,31 @@ fn a_server_without_a_health_check_is_never_called_healthy() {
     assert_eq!(dead["recent_errors"], 2);
     assert_eq!(dead["last_error"]["cause"], "it refused the connection");
 }
+
+#[test]
+fn a_held_request_that_a_shutdown_ends_is_logged_once() {
+    let mut site = Site::start(&format!(
+        "server.access_log = 'access.log'\nserver.shutdown.grace = '100ms'\n{}delay = '4min'",
+        one_limit("rate = '1/min'")
+    ));
+    assert_eq!(site.get("/first").status, 200);
+    // One waits for the allowance, and the other for its turn.
+    let mut clients = [site.connect(), site.connect()];
+    for client in &mut clients {
+        client.write(get("/held").bytes());
+    }
+    sleep(300);
+    site.stop();
+    for client in &mut clients {
+        assert_eq!(client.response().status, 503);
+    }
+    let log = std::fs::read_to_string(site.path("access.log")).unwrap();
+    let held = log.lines().filter(|line| line.contains("/held"));
+    let lines: Vec<Value> = held
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    assert_eq!(lines.len(), 2, "{log}");
+    for line in lines {
+        assert!(line["status"] == 503 && line["limit"].is_null(), "{line}");
+    }
+}
