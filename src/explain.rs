@@ -4,7 +4,6 @@ use crate::address::Address;
 use crate::clock::Clock;
 use crate::config::{Basis, Policy};
 use crate::gate::{Gate, Ticket};
-use crate::identity::Authority;
 use crate::index::RouteIndex;
 use crate::llm::Tokens;
 use crate::matching::{HostName, Router, Rule, Spelling};
@@ -112,8 +111,7 @@ pub async fn explain(
     let mut lines = Vec::with_capacity(MAX_HEADER_LINES);
     let request = request(head, lines.spare_capacity_mut(), &policy, peer)?;
     let mut gate = Gate::offline(policy)?;
-    gate.services.authority =
-        Authority::new(&gate.policy.credentials, None, None, &gate.core.metrics)?;
+    gate.check_tokens()?;
     let is_check = gate.policy.only_decides();
     let verdict = Arc::new(gate)
         .plan_as(is_check, &request, clock)

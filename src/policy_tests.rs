@@ -1,14 +1,12 @@
 //! Runs a configuration's `[[tests]]` through the real gate.
 //!
-//! Each test has counters of its own and a virtual clock. The gate gets no store, and checks a token
+//! Each test starts with no counts, on a virtual clock. The gate gets no store, and checks a token
 //! only against a key set that is in a file, so nothing here uses the network.
 
-use crate::clock::{Clock, MonoTime, VirtualClock, WallTime};
+use crate::clock::{Clock, VirtualClock, WallTime};
 use crate::config::{FileLine, KeySet, Passes, Policy, TestCase};
-use crate::counter::{Counters, Secret};
 use crate::explain;
-use crate::gate::{Core, Gate, Services, Verdict};
-use crate::identity::Authority;
+use crate::gate::{Gate, Verdict};
 use crate::message::{Headers, Request};
 use crate::observe::Outcome;
 use crate::proxy::http1::MAX_HEADER_LINES;
@@ -62,14 +60,17 @@ pub fn run(mut policy: Policy, now: WallTime) -> Result<Vec<TestResult>> {
     credentials
         .jwt
         .take_if(|jwt| matches!(jwt.keys, KeySet::Url(_)));
-    let policy = Arc::new(policy);
+    policy.server.max_keys = MAX_COUNTERS;
+    let mut gate = Gate::offline(policy)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .build()?;
     let mut results = Vec::new();
     for case in cases {
+        gate.forget_requests()?;
+        gate.check_tokens()?;
         let run = Run {
-            gate: fresh_gate(&policy)?,
+            gate: Arc::new(gate.clone()),
             clock: VirtualClock::at_wall(now),
             case: &case,
         };
@@ -87,17 +88,6 @@ pub fn run(mut policy: Policy, now: WallTime) -> Result<Vec<TestResult>> {
         });
     }
     Ok(results)
-}
-
-fn fresh_gate(policy: &Arc<Policy>) -> Result<Arc<Gate>> {
-    let counters = Counters::new(MAX_COUNTERS, Secret::random())?;
-    let core = Arc::new(Core::new(counters, 1)?);
-    let services = Services {
-        authority: Authority::new(&policy.credentials, None, None, &core.metrics)?,
-        ..Services::default()
-    };
-    let gate = Gate::new(policy.clone(), core, services, None, MonoTime::ZERO)?;
-    Ok(Arc::new(gate))
 }
 
 /// One test while it runs.

@@ -104,12 +104,20 @@ pub struct Core {
 impl Core {
     /// `threads` is the number of workers that will use it.
     pub fn new(counters: Counters, threads: usize) -> anyhow::Result<Self> {
+        let throttles = Counters::new(MAX_INTERNAL_COUNTERS, Secret::random())?;
+        Self::with_tables(counters.into(), throttles.into(), threads)
+    }
+
+    fn with_tables(
+        counters: Arc<Counters>,
+        throttles: Arc<Counters>,
+        threads: usize,
+    ) -> anyhow::Result<Self> {
         let internal = Counters::new(MAX_INTERNAL_COUNTERS, Secret::random())?;
-        let throttles = Arc::new(Counters::new(MAX_INTERNAL_COUNTERS, Secret::random())?);
         Ok(Self {
             pacing: pacing::Pacing::new(&throttles)?,
             throttles,
-            counters: Arc::new(counters),
+            counters,
             metrics: Arc::new(Metrics::new(threads)),
             activity: Activity::new(threads),
             blocks: Blocks::default(),
@@ -300,6 +308,32 @@ impl Gate {
             paces_refusals: false,
             ..gate
         })
+    }
+
+    /// Gives an [offline](Self::offline) gate a new authority, so that it checks tokens.
+    pub(crate) fn check_tokens(&mut self) -> anyhow::Result<()> {
+        let credentials = &self.policy.credentials;
+        self.services.authority = Authority::new(credentials, None, None, &self.core.metrics)?;
+        Ok(())
+    }
+
+    /// For an [offline](Self::offline) gate: forgets every request so far. The tables know the
+    /// policy's rates, so they are emptied and kept, and the time does not grow with the policy.
+    pub(crate) fn forget_requests(&mut self) -> anyhow::Result<()> {
+        let counters = self.core.counters.clone();
+        let throttles = self.core.throttles.clone();
+        for table in [&counters, &throttles] {
+            table.each_changed(|counter, _| {
+                // Clearing is a change too, so an empty counter would come up again every time.
+                if !counter.usage.is_empty() || counter.refused {
+                    table.clear(counter.key);
+                }
+            });
+        }
+        let core = Core::with_tables(counters, throttles, 1)?;
+        core.bans.set_retention(self.core.bans.retention());
+        self.core = Arc::new(core);
+        Ok(())
     }
 
     /// The limits in force, each with the id that its counters have.

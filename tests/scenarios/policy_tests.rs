@@ -174,3 +174,24 @@ fn no_test_stops_a_start_or_a_reload() {
     site.reload(&(tests.to_owned() + &one_limit("rate = '6/min'")));
     assert_eq!(site.get("/").status_and_usage(), (200, 6, 5));
 }
+
+#[test]
+fn no_test_sees_the_counts_bans_or_new_counters_of_another() {
+    let call = |tool: usize| {
+        let body =
+            json!({ "id": 1, "method": "tools/call", "params": { "name": tool.to_string() } });
+        format!("{{ request = 'POST /mcp', body = '{body}', passes = 2 }},\n")
+    };
+    let calls: String = (0..40).map(call).collect();
+    let pages = "{ request = 'GET /', passes = 3 },\n".repeat(40);
+    let file = format!(
+        "{START}
+        bounds.counters_per_caller = 16
+        tests = [{calls}{pages}]
+        limits.tools = {{ rate = '2/min', per = ['address', 'tool'] }}
+        limits.pages = {{ rate = '3/min', ban = {{ after = 2, within = '1min', for = '5min' }} }}
+        routes = [{{ paths = '/mcp', limits = 'tools', mcp = {{}} }}, {{ paths = '/', limits = 'pages' }}]"
+    );
+    let site = folder(&[("tidegate.toml", &file)]);
+    assert_has(&output(&mut check(&site)), "80 tests passed");
+}
