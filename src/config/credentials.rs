@@ -130,8 +130,12 @@ pub(super) fn compile(file: &file::Credentials, source: &Source, files: &mut Fil
     };
     let keys = file.keys_file.as_ref().map(|key| {
         let location = location::of(key);
-        if location.file.iter().any(|path| source.excuses_file(path)) {
-            return None;
+        if let Some(path) = &location.file {
+            if source.excuses_file(path) {
+                return None;
+            }
+            // `files` keeps the text, so it is not read a second time below.
+            source.read_secret_file("`keys_file`", path, files)?;
         }
         location::read(
             &location,

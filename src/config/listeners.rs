@@ -43,7 +43,9 @@ pub struct Listener {
 }
 
 /// A proxy that asks tidegate about each request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, schemars::JsonSchema, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum DecideFor {
     /// By `auth_request`.
@@ -270,7 +272,7 @@ pub(super) fn certified_key(
     }
     // Both are read before either failure returns, so that both are reported and watched.
     let chain_text = source.read_file(cert, files);
-    let key_text = source.read_file(key, files);
+    let key_text = source.read_secret_file("`key`", key, files);
     match read_certificate(&chain_text?, &key_text?) {
         Ok(pair) => Some(pair),
         Err(cause) => {

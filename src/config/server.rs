@@ -245,7 +245,7 @@ fn admin_tokens(
     source: &Source,
     files: &mut Files,
 ) -> Option<Vec<SecretText>> {
-    let text = source.read_file(path, files)?;
+    let text = source.read_secret_file("`admin_token_file`", path, files)?;
     let lines = text.split(['\r', '\n']).map(str::trim);
     let tokens: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
     let is_valid = |token: &&str| {

@@ -334,6 +334,19 @@ impl Source {
         })
     }
 
+    /// The same for a file that holds a secret. The error calls it `what`, and does not quote the
+    /// value, which may be the secret itself, pasted where its file's name belongs.
+    pub fn read_secret_file(
+        &self,
+        what: &str,
+        path: &Spanned<String>,
+        files: &mut Files,
+    ) -> Option<Arc<String>> {
+        let text = files.read(&self.path_of(path));
+        text.inspect_err(|error| self.report_value(path, format!("{what}: {}", unreadable(error))))
+            .ok()
+    }
+
     /// Passes a list that this file names to `read`, and adds its errors to this file's.
     pub fn read_list<T>(
         &self,

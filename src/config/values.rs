@@ -2,7 +2,6 @@
 //!
 //! Each keeps its position in the text, so that an error can name its line.
 
-use super::error::unreadable;
 use super::files::Files;
 use super::source::Source;
 use super::units::header_text;
@@ -341,11 +340,7 @@ impl Elsewhere {
             }
             (None, Some(path), None) if source.excuses_file(path) => Some(STAND_IN.into()),
             (None, Some(path), None) => {
-                // The path is not quoted, since it may be the secret, pasted in the wrong place.
-                let report = |error: &_| {
-                    source.report_value(path, format!("the secret's file: {}", unreadable(error)))
-                };
-                let text = files.read(&source.path_of(path)).inspect_err(report).ok()?;
+                let text = source.read_secret_file("the secret's file", path, files)?;
                 Some(text.trim().into())
             }
             _ => {

@@ -80,6 +80,12 @@ fn no_error_repeats_a_secret() {
             "{rest}credentials.introspect = {{ url = 'https://id.test', client_id = 'a', client_secret = 98761234 }}"
         ),
         format!("{rest}server.admin_token_file = 'abcdefabcdefabcdef98761234'"),
+        format!("{rest}server.admin_token_file = 'open-sesame-98761234'"),
+        format!("{rest}server.admin_token_file = 'ab+98761234/cd+98761234=='"),
+        format!("{rest}credentials.keys_file = 'sk-98761234'"),
+        format!("{rest}credentials.keys_file.file = 'sk-98761234'"),
+        format!("{rest}store = {{ url = 'redis://a', password.file = 'pw-98761234' }}"),
+        format!("{rest}store = {{ url = 'rediss://a', cert = 'a.pem', key = 'MC4+98761234' }}"),
     ];
     for file in files {
         assert!(!site.after(|| site.write("tidegate.toml", &file)), "{file}");

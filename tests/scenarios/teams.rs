@@ -326,7 +326,7 @@ fn without_secrets_check_still_finds_every_other_error() {
             { request = 'GET /', headers.Authorization.env = 'TEST_KEY', passes = 3 },
         ]";
     let site = folder(&[("tidegate.toml", file)]);
-    assert_eq!(errors(&mut check(&site)).len(), 14);
+    assert_eq!(errors(&mut check(&site)).len(), 15);
     let said = output(check(&site).arg("--no-secrets"));
     for part in [
         "1 test passed",
