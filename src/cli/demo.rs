@@ -104,9 +104,7 @@ Edit {file} and save it to change a limit live.
 
 /// Serves the sample upstream on a thread of its own.
 fn start_upstream(listener: Listening) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let runtime = super::runtime()?;
     runtime.block_on(async { serve_http(listener, SampleUpstream) })?;
     std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
     Ok(())

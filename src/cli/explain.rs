@@ -35,9 +35,7 @@ impl Explain {
             Some(path) => std::fs::read(path).with_context(|| format!("cannot read {path}"))?,
             None => body_argument.into(),
         };
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = super::runtime()?;
         let head = explain::head(&self.method, &self.url, &self.headers, body.len())?;
         let clock = SystemClock::starting_at(MonoTime::ZERO);
         let explanation = runtime.block_on(explain::explain(

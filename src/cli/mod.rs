@@ -96,9 +96,7 @@ impl ReportArgs {
             return Ok(policy);
         }
         let clock = SystemClock::starting_at(MonoTime::ZERO);
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
+        let runtime = runtime()?;
         let completed = Lists::complete(policy, source, None, Occasion::Command, &clock);
         let (policy, lists) = runtime.block_on(completed)?;
         for status in lists.feeds().iter().map(|feed| feed.status()) {
@@ -144,6 +142,13 @@ fn print(text: &str) -> Result<()> {
     out.write_all(text.as_bytes())?;
     out.flush()?;
     Ok(())
+}
+
+/// Runs a command's asynchronous work on the thread that calls it.
+fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {

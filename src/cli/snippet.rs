@@ -15,8 +15,8 @@ const TIMEOUT_SECONDS: u64 = 5;
 #[derive(clap::Args)]
 pub(super) struct Snippet {
     /// The proxy. It asks the listener whose `decide_for` names it, or else forwards to a plain listener
-    #[arg(value_parser = ["nginx", "traefik", "caddy", "envoy"])]
-    proxy: String,
+    #[arg(value_enum)]
+    proxy: DecideFor,
     /// The configuration file
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_FILE)]
     config: PathBuf,
@@ -31,24 +31,22 @@ pub(super) struct Snippet {
 impl Snippet {
     pub fn run(self) -> Result<()> {
         let policy = Policy::load(&self.config, &mut Files::default())?;
-        let (proxy, for_checks, for_hop) = match self.proxy.as_str() {
-            "nginx" => (
-                DecideFor::Nginx,
+        let proxy = self.proxy;
+        let name = format!("{proxy:?}").to_lowercase();
+        let (for_checks, for_hop) = match proxy {
+            DecideFor::Nginx => (
                 include_str!("snippets/nginx-decide.conf"),
                 include_str!("snippets/nginx-hop.conf"),
             ),
-            "traefik" => (
-                DecideFor::Traefik,
+            DecideFor::Traefik => (
                 include_str!("snippets/traefik-decide.yml"),
                 include_str!("snippets/traefik-hop.yml"),
             ),
-            "caddy" => (
-                DecideFor::Caddy,
+            DecideFor::Caddy => (
                 include_str!("snippets/caddy-decide.caddyfile"),
                 include_str!("snippets/caddy-hop.caddyfile"),
             ),
-            _ => (
-                DecideFor::Envoy,
+            DecideFor::Envoy => (
                 concat!(
                     include_str!("snippets/envoy-decide.yml"),
                     include_str!("snippets/envoy-cluster.yml")
@@ -70,8 +68,10 @@ impl Snippet {
                 .find(|listener| listener.decide_for == mode)
         };
         let listener = find(Some(proxy)).or_else(|| find(None)).with_context(|| {
-            format!("no listener suits {0}: add one without TLS, and with decide_for = \"{0}\" if it is to decide", self.proxy)
+            format!("no listener suits {name}: add one without TLS, and with decide_for = \"{name}\" if it is to decide")
         })?;
+        // Loading checks these only for `decide_for`, since it cannot know that a proxy forwards
+        // to a plain listener.
         let proxies = &policy.server.proxies;
         ensure!(
             matches!(listener.address, Endpoint::Tcp(_)) || proxies.trusted.contains(Address::UNIX),
@@ -103,10 +103,7 @@ impl Snippet {
             (Endpoint::Unix(path), DecideFor::Caddy) => {
                 (format!("unix/{}", path.display()), String::new(), 0)
             }
-            _ => bail!(
-                "the snippet for {} needs a listener with an IP address",
-                self.proxy
-            ),
+            _ => bail!("the snippet for {name} needs a listener with an IP address"),
         };
         // A check may be held for a route's `delay`.
         let longest_delay = policy

@@ -139,9 +139,9 @@ fn is_forwarding(name: &[u8]) -> bool {
         || NAMES.iter().any(|known| is_alike(name, known))
 }
 
-/// Whether an upstream may read `name` as `lowercase`. CGI, WSGI and Rack take `_` for `-`, and PHP
-/// takes `.` for it too.
-pub fn is_alike(name: &[u8], lowercase: &str) -> bool {
+/// Whether an upstream may read `name` as `wanted`, in any letter case. CGI, WSGI and Rack take
+/// `_` for `-`, and PHP takes `.` for it too.
+pub fn is_alike(name: &[u8], wanted: &str) -> bool {
     let fold = |byte: u8| {
         if matches!(byte, b'_' | b'.') {
             b'-'
@@ -149,10 +149,10 @@ pub fn is_alike(name: &[u8], lowercase: &str) -> bool {
             byte.to_ascii_lowercase()
         }
     };
-    name.len() == lowercase.len()
+    name.len() == wanted.len()
         && name
             .iter()
-            .zip(lowercase.bytes())
+            .zip(wanted.bytes())
             .all(|(&a, b)| fold(a) == fold(b))
 }
 
