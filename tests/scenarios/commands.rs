@@ -31,7 +31,7 @@ fn every_line_that_the_demo_prints_works() {
         "429",
         "A sample result",
         "x-ratelimit-limit-tokens: 200",
-        "MOST REFUSED",
+        "TOP 10 REFUSED",
         "tidegate_build_info",
     ];
     assert_eq!(outputs.len(), expected.len());
