@@ -5,7 +5,7 @@
 
 use super::Node;
 use super::api::ApiError;
-use super::fleet::{Answers, ask, ask_all};
+use super::fleet::{Answers, ask, ask_all, name_of};
 use super::merge::{RowKind, count, items};
 use super::question::{Question, in_background};
 use crate::gate::{CounterQuery, Gate, InspectError, NamedCounter};
@@ -25,6 +25,11 @@ const ACTIVITY: RowKind = RowKind {
     key: &["minute"],
     summed: &["allowed", "refused"],
     latest: &["last_refused"],
+};
+const RATES: RowKind = RowKind {
+    key: &["rate"],
+    summed: &[],
+    latest: &[],
 };
 const ADDRESSES: RowKind = RowKind {
     key: &["address"],
@@ -89,11 +94,21 @@ pub(super) async fn reset(node: &'static Node, mut query: CounterQuery) -> Resul
     if let Some(error) = done.list.iter().find_map(|answer| answer.body.as_str()) {
         return Err(ApiError::bad_request(error));
     }
-    if let Some(gap) = done.gap().filter(|_| done.list.is_empty()) {
-        return Err(ApiError::new(503, format!("it may not be reset: {gap}")));
-    }
     tracing::info!(limit = query.limit, caller = ?query.values, "reset by the operator");
-    inspect(node, query).await
+    let gap = match reading["shared"].as_bool() {
+        Some(true) if !done.list.is_empty() => None,
+        Some(true) => done.gap(),
+        _ => before.gap().or(done.gap()),
+    };
+    if let Some(gap) = gap {
+        return Err(ApiError::new(
+            503,
+            format!("it is not reset on every node: {gap}"),
+        ));
+    }
+    let mut after = inspect(node, query).await?;
+    after["spent_before"] = reading["spent"].clone();
+    Ok(after)
 }
 
 fn the_one_meant(answers: &Answers) -> Result<Value, ApiError> {
@@ -159,7 +174,17 @@ fn merge_readings(answers: &Answers) -> Vec<Value> {
 /// Joins what each node knows of one counter.
 fn merge_views(mut views: Vec<&Value>) -> Value {
     views.sort_by_key(|view| Reverse((view["last_seen"].as_str(), view["known"] == true)));
+    // Where each node counts alone, the one with the least left is the one that refuses.
+    let is_apart = views.len() > 1 && views[0]["shared"] == false;
+    if is_apart {
+        views.sort_by_key(|view| view["remaining"].as_u64().unwrap_or(u64::MAX));
+    }
     let mut reading = READINGS.total(&views);
+    reading["counted_apart"] = is_apart.into();
+    let rates = views.iter().flat_map(|view| items(&view["other_rates"]));
+    reading["other_rates"] = RATES
+        .merge(rates.filter(|other| other["rate"] != reading["rate"]))
+        .into();
     reading["unconfirmed"] = views.iter().any(|view| view["unconfirmed"] == true).into();
     let addresses = views.iter().flat_map(|view| items(&view["addresses"]));
     reading["addresses"] = ADDRESSES.merge(addresses).into();
@@ -188,7 +213,7 @@ pub(super) async fn find_here(node: &'static Node, text: String) -> Value {
     let found = in_background(move || searched.search(&text, clock)).await;
     let mut readings = Vec::new();
     for (counter, is_exact) in found.counters {
-        let mut reading = gate.read_counter(&counter, clock).await;
+        let mut reading = read_here(node, &gate, &counter).await;
         reading["exact"] = is_exact.into();
         if let Some(minutes) = reading.pointer_mut("/activity/minutes") {
             *minutes = json!([]);
@@ -209,7 +234,7 @@ pub(super) async fn inspect_here(node: &'static Node, query: CounterQuery) -> Va
     };
     let mut readings = Vec::new();
     for counter in counters {
-        readings.push(gate.read_counter(&counter, &node.proxy.clock).await);
+        readings.push(read_here(node, &gate, &counter).await);
     }
     json!({ "counters": readings })
 }
@@ -224,6 +249,12 @@ pub(super) async fn reset_here(node: &'static Node, query: CounterQuery) -> Valu
         Ok::<_, InspectError>(())
     };
     reset.await.err().map(|error| error.to_string()).into()
+}
+
+async fn read_here(node: &Node, gate: &Arc<Gate>, counter: &NamedCounter) -> Value {
+    let mut reading = gate.read_counter(counter, &node.proxy.clock).await;
+    reading["node"] = name_of(&node.name).into();
+    reading
 }
 
 async fn counters_named(

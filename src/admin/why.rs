@@ -3,7 +3,7 @@
 use super::Node;
 use crate::caller::Caller;
 use crate::clock::{Clock, SECOND, WallTime};
-use crate::config::Limit;
+use crate::config::{Limit, Per};
 use crate::gate::Gate;
 use crate::observe::{Failure, Reason, RefusingLimit, timestamp};
 use crate::reply::{Cause, UpstreamError};
@@ -64,8 +64,8 @@ fn end_of_block(gate: &Gate, caller: &Caller, clock: &impl Clock) -> Option<Wall
     if gate.policy.server.deny.contains(caller.address) {
         return None;
     }
-    let end = gate.core.blocks.end_for(caller.address, clock);
-    end.map(WallTime::from_unix_seconds)
+    let block = gate.core.blocks.last_to_end(caller.address, clock)?;
+    Some(WallTime::from_unix_seconds(block.until))
 }
 
 fn add_limit(
@@ -146,6 +146,9 @@ fn describe_failure(failure: &Failure, status: u16) -> String {
 fn why_anonymous(caller: &Caller, limit: Option<&Limit>) -> &'static str {
     match &caller.identity {
         Err(reason) if limit.is_none_or(Limit::needs_identity) => reason.description(),
+        _ if limit.is_some_and(|limit| limit.per == [Per::Crawler]) => {
+            "it named no crawler, or was an impostor"
+        }
         _ => "it lacked a value that the limit counts by",
     }
 }

@@ -36,13 +36,22 @@ pub struct Blocks {
 impl Blocks {
     /// Whether an address is blocked now.
     pub(crate) fn covers(&self, address: Address, clock: &impl Clock) -> bool {
-        self.any.load(Relaxed) && self.end_for(address, clock).is_some()
+        if !self.any.load(Relaxed) {
+            return false;
+        }
+        let ranges = self.ranges.load();
+        ranges
+            .covering(address)
+            .any(|&until| clock.wall().unix_seconds() < until)
     }
 
-    /// The Unix time at which an address stops being blocked, if it is blocked now.
-    pub(crate) fn end_for(&self, address: Address, clock: &impl Clock) -> Option<u64> {
-        let last_end = *self.ranges.load().covering(address).max()?;
-        (clock.wall().unix_seconds() < last_end).then_some(last_end)
+    /// Of the blocks that cover an address now, the last to end.
+    pub(crate) fn last_to_end(&self, address: Address, clock: &impl Clock) -> Option<Block> {
+        if !self.covers(address, clock) {
+            return None;
+        }
+        let covers = |block: &&Block| block.range.bits().contains(&address.bits());
+        crate::lock(&self.list).iter().find(covers).copied()
     }
 
     /// The blocks that have not ended, the latest to end first.

@@ -7,6 +7,7 @@ use super::table::{Facts, escape, table};
 use crate::explain::Explanation;
 use crate::words::grouped;
 use serde_json::Value;
+use std::borrow::Cow;
 
 /// The output of `tidegate inspect` and `tidegate reset`.
 pub(super) fn usage(usage: &Value) -> String {
@@ -16,12 +17,42 @@ pub(super) fn usage(usage: &Value) -> String {
         "limit",
         format!("{} ({})", text(&usage["name"]), text(&usage["rate"])),
     );
+    if usage["shadow"] == true {
+        facts.add("", "a shadow limit, which refuses nobody".to_owned());
+    }
     let mut caller = text(&usage["caller"]);
     if usage["anonymous"] == true {
         caller += " (anonymous)";
     }
     facts.add("caller", caller);
     facts.add("plan", optional(&usage["plan"]));
+    for other in array(&usage["other_rates"]) {
+        facts.add(
+            "other rate",
+            format!(
+                "{}, with {}",
+                text(&other["rate"]),
+                text(&other["credential"])
+            ),
+        );
+    }
+    match usage["spent_before"].as_u64() {
+        Some(0) => facts.add(
+            "reset",
+            "nothing had been spent; is the name right?".to_owned(),
+        ),
+        spent => facts.add(
+            "reset",
+            spent.map(|spent| format!("{} had been spent", grouped(spent))),
+        ),
+    }
+    if usage["counted_apart"] == true {
+        let node = text(&usage["node"]);
+        facts.add(
+            "on",
+            format!("{node}, which has the least left; each node counts alone"),
+        );
+    }
     facts.add("spent", optional(&usage["spent"]));
     if let Some(remaining) = optional(&usage["remaining"]) {
         facts.add(
@@ -227,7 +258,16 @@ pub(super) fn caller_name(values: &[String]) -> String {
     if values.is_empty() {
         "everyone".into()
     } else {
-        values.join(" ").trim_end().into()
+        let words: Vec<_> = values.iter().map(|value| quoted_if_spaced(value)).collect();
+        words.join(" ").trim_end().into()
+    }
+}
+
+/// So that it can be pasted as one argument.
+fn quoted_if_spaced(value: &str) -> Cow<'_, str> {
+    match shlex::try_quote(value) {
+        Ok(quoted) if value.contains(' ') => quoted,
+        _ => value.into(),
     }
 }
 

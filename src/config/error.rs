@@ -12,6 +12,18 @@ use std::path::{Path, PathBuf};
 /// How alike two words must be, from 0 to 1, for one to be suggested for the other.
 const MIN_SIMILARITY: f64 = 0.6;
 
+const MAIN_FILE_ONLY: [&str; 9] = [
+    "server",
+    "listeners",
+    "store",
+    "credentials",
+    "defaults",
+    "bounds",
+    "crawlers",
+    "events",
+    "include",
+];
+
 /// Serde's terms, and what the manual says for each.
 const TERMS: [(&str, &str); 15] = [
     ("u64", "a whole number"),
@@ -159,6 +171,10 @@ fn reword_unknown(kind: &str, synonyms: &[Synonyms], message: &str) -> String {
     // A key may belong in another table, but a value that another key takes is no help.
     let for_elsewhere = Synonyms::advice(synonyms, unknown, |_| kind == "key");
     let remedy = match (for_here, closest(unknown, known.iter().copied())) {
+        // Only an included file has these keys and no others.
+        _ if known.starts_with(&["routes", "limits"]) && MAIN_FILE_ONLY.contains(&unknown) => {
+            "it belongs in the main file".into()
+        }
         (Some(advice), _) => advice.into(),
         (None, Some(word)) => format!("did you mean `{word}`?"),
         _ if let Some(advice) = for_elsewhere => advice.into(),

@@ -226,7 +226,7 @@ impl Policy {
         checks.run(&routes, &router);
         let notes_on_checks = checks::find_unusable_keys(&file, &server, &limits, &routes, source);
         path_habits::note(&file, source);
-        let tests = test_cases::compile(&file, source);
+        let tests = test_cases::compile(&file, &credentials, source);
         let errors = source.take_errors();
         if !errors.is_empty() {
             return Err(errors);

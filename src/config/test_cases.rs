@@ -1,7 +1,9 @@
 //! Compiles `[[tests]]`: requests, and what the policy must do with them.
 
+use super::credentials::Credentials;
 use super::document::FileLine;
 use super::file::{self, File};
+use super::location;
 use super::redact::redacted;
 use super::source::Source;
 use super::units::{self, header_name};
@@ -47,9 +49,25 @@ pub(crate) enum Passes {
     Unlimited,
 }
 
-pub(super) fn compile(file: &File, source: &Source) -> Vec<TestCase> {
-    let tests = file.tests.iter();
-    tests.filter_map(|table| test_case(table, source)).collect()
+pub(super) fn compile(file: &File, credentials: &Credentials, source: &Source) -> Vec<TestCase> {
+    let keys_file = file.credentials.keys_file.as_ref().map(location::of);
+    let path = keys_file
+        .as_ref()
+        .and_then(|location| location.file.as_ref());
+    let lacks_keys = path.is_some_and(|path| source.is_stand_in(&path.span));
+    let mut cases = Vec::new();
+    for table in &file.tests {
+        let mut names = table.headers.keys();
+        if lacks_keys && names.any(|name| credentials.may_be_in(&name.to_lowercase())) {
+            source.note(
+                &table.span,
+                "this test is not run, since it may need `keys_file`",
+            );
+        } else {
+            cases.extend(test_case(table, source));
+        }
+    }
+    cases
 }
 
 fn test_case(table: &Spanned<file::Test>, source: &Source) -> Option<TestCase> {

@@ -6,12 +6,14 @@ use super::identify::Callers;
 use super::naming::{InspectError, NamedCounter};
 use super::{Charge, Gate, Ticket};
 use crate::address::Address;
+use crate::caller::Caller;
 use crate::clock::{Clock, SECOND, Span, WallTime};
 use crate::config::{Basis, Limit, Per};
 use crate::index::TierIndex;
 use crate::message::Request;
 use crate::observe::timestamp;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 impl Gate {
@@ -59,6 +61,7 @@ impl Gate {
             .into_iter()
             .filter(|address| *address != Address::UNIX);
         reading["as"] = label.kind(limit).into();
+        reading["other_rates"] = self.other_rates(counter, label.is_anonymous, clock);
         reading["known"] = counter.has_real_identity.into();
         reading["is_address"] = is_address.into();
         reading["shadow"] = limit.shadow.into();
@@ -136,6 +139,26 @@ impl Gate {
             && basis == Basis::Rate
     }
 
+    /// For each rate that another of the caller's credentials has, one such credential.
+    fn other_rates(&self, counter: &NamedCounter, is_anonymous: bool, clock: &impl Clock) -> Value {
+        let limit = &self.policy.limits[counter.limit];
+        let allowance_of = |caller: &Caller| limit.allowances.of(caller, is_anonymous, clock).0;
+        let mut seen = BTreeSet::from([allowance_of(&counter.caller)]);
+        let mut rates = Vec::new();
+        for identity in &counter.credentials {
+            let allowance = allowance_of(&Caller {
+                identity: Ok(identity.clone()),
+                ..counter.caller
+            });
+            if seen.insert(allowance) {
+                rates.push(
+                    json!({ "credential": identity.label(), "rate": limit.rate_text(allowance) }),
+                );
+            }
+        }
+        rates.into()
+    }
+
     /// Under the rate with the longest window, nothing that a caller has spent looks expired.
     fn use_widest_tier(&self, charge: &mut Charge, clock: &impl Clock) {
         let quotas = self.limits[charge.limit].quotas.iter().enumerate();
@@ -150,10 +173,11 @@ impl Gate {
 
     /// One of a caller's addresses, as the range that a block would need, and what keeps it out now.
     fn address_json(&self, address: Address, limit: &Limit, clock: &impl Clock) -> Value {
-        let blocked_until = self.core.blocks.end_for(address, clock);
+        let block = self.core.blocks.last_to_end(address, clock);
         json!({
             "address": address.network_name(limit.prefixes),
-            "blocked_until": blocked_until.map(|end| timestamp(WallTime::from_unix_seconds(end))),
+            "block": block.map(|block| block.range.to_string()),
+            "blocked_until": block.map(|block| timestamp(WallTime::from_unix_seconds(block.until))),
             "denied": self.policy.server.deny.contains(address),
         })
     }

@@ -9,11 +9,12 @@ use super::values::{Values, canonical_or_hash};
 use crate::address::{Address, AddressRange};
 use crate::caller::{AnonymousReason, Caller, Country, Identity, Provenance, Standing, parse_asn};
 use crate::clock::Clock;
-use crate::config::{Limit, Per};
+use crate::config::{Allowance, Limit, Per};
 use crate::counter::Key;
 use crate::index::LimitIndex;
+use crate::llm::canonical_model;
 use crate::message::{Header, Headers, Request};
-use crate::observe::{CounterLabel, Sighting};
+use crate::observe::{CounterLabel, OTHER, Sighting};
 use crate::store::StoreError;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -74,6 +75,8 @@ pub struct NamedCounter {
     pub(super) caller: Caller,
     /// Whether the caller's identity is that of a key, or of a token that has been presented.
     pub(super) has_real_identity: bool,
+    /// The keys and the recent tokens of its account that draw on it. Their rates may differ.
+    pub(super) credentials: Vec<Arc<Identity>>,
     /// Its latest request, if this node has served one lately.
     pub(super) sighting: Option<Sighting>,
     pub(super) callee: String,
@@ -93,6 +96,7 @@ impl NamedCounter {
                 identity: Err(AnonymousReason::Missing),
             },
             has_real_identity: false,
+            credentials: Vec::new(),
             sighting: None,
             callee: String::new(),
             values: Values::default(),
@@ -169,6 +173,17 @@ impl Gate {
         let mut found: Vec<_> = keys.iter().filter(|key| is_named(key)).cloned().collect();
         found.sort_by_cached_key(|key| key.label());
         found.extend(self.core.activity.identities(is_named, clock));
+        // A caller on an unlimited plan is never counted, so only its token shows that it has called.
+        let mut plans = self
+            .policy
+            .limits
+            .iter()
+            .flat_map(|limit| limit.allowances.plans.values());
+        if plans.any(|plan| *plan == Allowance::Unlimited)
+            && let Some(authority) = &self.services.authority
+        {
+            found.extend(authority.identities(is_named, clock.now()));
+        }
         found
     }
 
@@ -249,7 +264,9 @@ impl Gate {
             .policy
             .server
             .provenance_of(&Headers::new(&[]), address);
-        counter.callee = values.get(1).cloned().unwrap_or_default();
+        if let Some(callee) = values.get(1) {
+            counter.callee = self.callee_named(index, callee);
+        }
         Some(counter)
     }
 
@@ -303,13 +320,45 @@ impl Gate {
         if !limit.per.iter().any(Per::is_credential) {
             return Ok(vec![counter]);
         }
-        // An account has the plan of its keys.
         let counts_by_app = limit.per.contains(&Per::App);
-        let its_own = identities.iter().find(|identity| {
-            identity.account == typed.account && (!counts_by_app || identity.app == typed.app)
-        });
-        typed.plan = its_own.and_then(|identity| identity.plan.clone());
-        Ok(vec![with_identity(Arc::new(typed), its_own.is_some())])
+        let is_its_own = |identity: &&Arc<Identity>| {
+            identity.account == typed.account
+                && (!counts_by_app || identity.app == typed.app)
+                && typed
+                    .claims
+                    .iter()
+                    .all(|(name, value)| identity.claim(name) == Some(value))
+        };
+        let credentials: Vec<_> = identities.iter().filter(is_its_own).cloned().collect();
+        // An account has the rate of its credentials.
+        let mut counter = match credentials.first() {
+            Some(first) => with_identity(first.clone(), true),
+            None => with_identity(Arc::new(typed), false),
+        };
+        counter.credentials = credentials;
+        Ok(vec![counter])
+    }
+
+    /// The tool, or the entry of `models` that a call of this model is counted under.
+    fn callee_named(&self, limit: LimitIndex, name: &str) -> String {
+        let name = name.to_lowercase();
+        let is_by_model = self.policy.limits[limit].per.contains(&Per::Model);
+        if !is_by_model || self.policy.models_under(limit).contains(name.as_str()) {
+            return name;
+        }
+        let model = canonical_model(&name);
+        let routes = self
+            .policy
+            .routes
+            .iter()
+            .filter(|route| route.limits.contains(&limit));
+        let mut entries = routes
+            .flat_map(|route| &route.llm)
+            .map(|llm| &llm.models[llm.position_of(Some(&model))]);
+        entries
+            .find(|entry| *entry != OTHER)
+            .map_or(OTHER, |entry| entry)
+            .into()
     }
 
     /// Reads a value that is no part of a credential.
@@ -335,7 +384,7 @@ impl Gate {
                     .map_err(bad(value))?;
                 counter.provenance.crawler = Some((position as u32, Standing::Verified));
             }
-            Per::Tool | Per::Model => counter.callee = value.to_lowercase(),
+            Per::Tool | Per::Model => counter.callee = self.callee_named(counter.limit, value),
             Per::Header(name) => counter.headers.push((name.clone(), value.into())),
             Per::Value(place, _) => {
                 let value = canonical_or_hash(*place, value);

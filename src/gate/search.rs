@@ -8,7 +8,7 @@ use crate::clock::Clock;
 use crate::config::{Limit, Per};
 use crate::counter::Key;
 use crate::index::LimitIndex;
-use crate::observe::{CallerTotals, CounterLabel};
+use crate::observe::{CallerTotals, CounterLabel, OTHER};
 use indexmap::IndexMap;
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -57,7 +57,12 @@ impl Gate {
 impl<C: Clock> Search<'_, C> {
     fn add_exact(&mut self, text: &str) {
         let whole = vec![text.to_owned()];
-        let words: Vec<_> = text.split_whitespace().map(String::from).collect();
+        // The commands quote a value that has a space, and the page puts a dot between values.
+        let words = if text.contains(" · ") {
+            text.split(" · ").map(String::from).collect()
+        } else {
+            shlex::split(text).unwrap_or_default()
+        };
         let parts: Vec<_> = text.splitn(2, '/').map(String::from).collect();
         let identities = self
             .gate
@@ -159,8 +164,12 @@ impl<C: Clock> Search<'_, C> {
             .gate
             .counters_for(limit, values, identities, self.clock);
         for counter in counters.unwrap_or_default() {
-            let (key, _) = self.gate.key_and_label(&counter);
-            if is_wanted(key) {
+            let (key, label) = self.gate.key_and_label(&counter);
+            // Any text at all is an unlisted host or model.
+            let has_other = |values: &[String]| values.iter().any(|value| value == OTHER);
+            let is_catch_all =
+                has_other(&label.values(&self.gate.policy.limits[limit])) && !has_other(values);
+            if is_wanted(key) && !is_catch_all {
                 self.counters.insert(key, (counter, is_exact));
             }
         }

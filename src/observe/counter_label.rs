@@ -3,7 +3,10 @@
 //! A request stores the raw parts. They are turned into text only when an operator asks.
 
 use crate::caller::Caller;
-use crate::config::{Limit, Per};
+use crate::config::{Limit, OTHER_MODELS, Per};
+
+/// The name of the counter that all unlisted hosts share, and of that for all unlisted models.
+pub const OTHER: &str = OTHER_MODELS;
 
 /// Text that a caller chose is cut to this many bytes, so that its length fits in one byte.
 const MAX_TEXT_LENGTH: usize = 128;
@@ -70,8 +73,11 @@ impl CounterLabel {
                 Per::Account => identity.account.as_deref().unwrap_or_default().into(),
                 Per::App => identity.app.to_string(),
                 Per::Claim(name) => identity.claim(name).unwrap_or_default().into(),
-                Per::Host
-                | Per::Tool
+                Per::Host => match take_text(&mut texts) {
+                    entry if entry.is_empty() => OTHER.into(),
+                    entry => entry,
+                },
+                Per::Tool
                 | Per::Model
                 | Per::Crawler
                 | Per::Asn

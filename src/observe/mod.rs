@@ -17,7 +17,7 @@ mod stripes;
 
 pub(crate) use access_log::{AccessLog, Line, LogEntry, LoggedCall};
 pub(crate) use activity::{Activity, CallerTotals, Event, History, Sighting};
-pub(crate) use counter_label::CounterLabel;
+pub(crate) use counter_label::{CounterLabel, OTHER};
 pub use failure::{Failure, Forwarding};
 pub(crate) use log::warn_rarely;
 pub(crate) use log::{LogThrottle, journal_priority, set_log_level, start_logging};

@@ -142,8 +142,12 @@ fn a_block_made_in_an_outage_is_listed_and_lifted_from_another_node() {
 
 #[test]
 fn inspect_gives_a_tokens_plan_or_says_that_it_is_unknown_and_changes_no_count() {
-    let server = Upstream::responding(|_, connection| {
-        let body = r#"{"active":true,"sub":"acme","plan":"pro"}"#;
+    let server = Upstream::responding(|request, connection| {
+        let body = if request.text().contains("unlimited") {
+            r#"{"active":true,"sub":"vip","plan":"vip"}"#
+        } else {
+            r#"{"active":true,"sub":"acme","plan":"pro"}"#
+        };
         let head = "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length";
         connection.write(format!("{head}: {}\r\n\r\n{body}", body.len()));
         true
@@ -152,7 +156,9 @@ fn inspect_gives_a_tokens_plan_or_says_that_it_is_unknown_and_changes_no_count()
     let file = format!(
         "credentials.introspect = {{ url = '{}', timeout = '9s' }}\n{}\n{}",
         server.url(),
-        one_limit("rate = '100/2s'\nper = 'account'\nplans.pro = '1000/h'"),
+        one_limit(
+            "rate = '100/2s'\nper = 'account'\nplans = { pro = '1000/h', vip = 'unlimited' }"
+        ),
         redis.table()
     );
     let mut nodes = fleet(2, &file);
@@ -168,6 +174,11 @@ fn inspect_gives_a_tokens_plan_or_says_that_it_is_unknown_and_changes_no_count()
         ])
     };
     assert_eq!(figures(&nodes[0]), json!([301, 699, "pro", "1000/h"]));
+    nodes[1].send(&get("/").bearer("unlimited"));
+    assert_eq!(
+        nodes[0].ask_json(&["inspect", "limit", "vip"])["rate"],
+        "unlimited"
+    );
     nodes[1].restart();
     assert_eq!(
         figures(&nodes[0]),
@@ -175,4 +186,27 @@ fn inspect_gives_a_tokens_plan_or_says_that_it_is_unknown_and_changes_no_count()
     );
     sleep(2100);
     assert_eq!(nodes[0].send(&request).status_and_usage(), (200, 1000, 698));
+}
+
+#[test]
+fn a_limit_that_is_not_shared_shows_the_node_that_refuses_and_is_reset_on_all_or_says_so() {
+    let redis = Redis::start();
+    let nodes = fleet(
+        2,
+        &format!(
+            "{}\n{}",
+            one_limit("rate = '3/h'\nshared = false"),
+            redis.table()
+        ),
+    );
+    nodes[1].statuses(&get("/"), 4);
+    sleep(1100);
+    nodes[0].get("/");
+    let report = nodes[0].ask(&["inspect", "limit", "127.0.0.1"]);
+    assert_has(&report, "0 of 3");
+    assert_has(&report, &nodes[1].address().to_string());
+    nodes[1].process().signal(Signal::STOP);
+    let reset = nodes[0].admin(&post("/api/reset?limit=limit&value=127.0.0.1", "").bearer(TOKEN));
+    nodes[1].process().signal(Signal::CONT);
+    assert_has(&reset.text(), "not reset on every node");
 }

@@ -57,5 +57,6 @@ mod support;
 mod teams;
 mod tokens;
 mod traffic;
+mod two_ways;
 mod upstreams;
 mod values;

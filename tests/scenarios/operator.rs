@@ -342,3 +342,39 @@ fn a_refused_tool_call_carries_the_id_that_why_takes() {
         );
     }
 }
+
+#[test]
+fn typed_names_lead_where_a_request_would_and_every_rate_of_an_account_is_shown() {
+    let keys = keys_file(&[
+        ("a", "account = 'Acme Corp'"),
+        ("b", "account = 'Acme Corp'"),
+    ]);
+    let file = "
+        server.hosts = ['example.com']
+        limits.hosts = { rate = '9/h', per = 'host' }
+        limits.models = { rate = '3/h', per = ['account', 'model'], overrides = [{ key = 'b', rate = '50/h' }] }
+        routes = [{ paths = '/**', limits = ['hosts', 'models'], llm.models = ['gpt-*'] }]";
+    let site = Site::prepare(Upstream::start(), file, &[("keys.toml", &keys)]).started();
+    site.send(&post("/v1/chat/completions", r#"{"model":"gpt-4"}"#).bearer("a"));
+    assert_has(&site.ask(&["top"]), "'Acme Corp' gpt-*");
+    let usage = site.ask(&["inspect", "models", "Acme Corp", "gpt-4"]);
+    assert_has(&usage, "2 of 3");
+    assert_has(&usage, "50/h, with Acme Corp/b");
+    assert_has(&site.ask(&["inspect", "hosts", "other"]), "8 of 9");
+    let found = site
+        .admin(&get("/api/find?text=nobody").bearer(TOKEN))
+        .json();
+    assert_eq!(found["counters"], json!([]));
+    assert_has(
+        &site.ask(&["reset", "models", "acme", "gpt-4"]),
+        "nothing had been spent",
+    );
+    assert_has(
+        &site.ask(&["reset", "models", "Acme Corp", "gpt-4"]),
+        "1 had been spent",
+    );
+
+    site.ask(&["block", "192.0.2.0/24"]);
+    let usage = site.ask_json(&["inspect", "models", "192.0.2.7", "gpt-4"]);
+    assert_eq!(usage["addresses"][0]["block"], "192.0.2.0/24");
+}

@@ -323,7 +323,8 @@ fn without_secrets_check_still_finds_every_other_error() {
         routes = [{ paths = '/**', limits = 'api', require_credential = true }]
         tests = [
             { request = 'GET /', caller.account = 'ann', passes = 3 },
-            { request = 'GET /', headers.Authorization.env = 'TEST_KEY', passes = 3 },
+            { request = 'GET /', headers.Test.env = 'TEST_HEADER', passes = 3 },
+            { request = 'GET /', headers.Authorization = 'Bearer a-key', passes = 3 },
         ]";
     let site = folder(&[("tidegate.toml", file)]);
     assert_eq!(errors(&mut check(&site)).len(), 15);
@@ -332,6 +333,7 @@ fn without_secrets_check_still_finds_every_other_error() {
         "1 test passed",
         "tidegate.toml:4: $REDIS_URL is not set, so its value is not checked",
         "tidegate.toml:13: this test is not run",
+        "tidegate.toml:14: this test is not run",
     ] {
         assert_has(&said, part);
     }

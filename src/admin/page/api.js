@@ -45,7 +45,7 @@
  * @typedef {Counter & { id: string, until: string, shadow: boolean }} Ban
  * @typedef {Counts & { minute: string }} Minute
  * @typedef {Counts & { last_refused: string | null, partial: boolean, minutes: Minute[] }} Activity
- * @typedef {{ address: string, blocked_until: string | null, denied: boolean }} Address
+ * @typedef {{ address: string, block: string | null, blocked_until: string | null, denied: boolean }} Address
  * @typedef {{ scope: string, complete: boolean }} Change
  */
 
@@ -61,6 +61,9 @@
  * @property {Address[]} addresses
  * @property {boolean} [anonymous]
  * @property {boolean} unconfirmed
+ * @property {boolean} counted_apart
+ * @property {string} node
+ * @property {{ credential: string, rate: string }[]} other_rates
  * @property {number} [spent]
  * @property {number | null} [remaining]
  * @property {number | null} [limit]

@@ -103,11 +103,12 @@ function routeCard({ name, limits, allowed, refused }, seconds) {
   const { drawing, peak } = chart(allowed, refused, seconds, label);
   const limitedBy = limits.length > 0 ? `under ${limits.join(", ")}` : "no limit";
   const refusing = perSecond(refused) > 0 && h("span", { class: "refused" }, ` + ${formatCompact(perSecond(refused))} refused`);
-  const scale = sum(allowed) + sum(refused) > 0 ? `peak ${formatCompact(peak)}/s` : "no traffic";
+  const isActive = sum(allowed) + sum(refused) > 0;
+  const scale = isActive ? `peak ${formatCompact(peak)}/s` : "no traffic";
   return h(
     "article", { class: "card", "data-key": name },
     h("div", { class: "heading" }, h("h3", {}, name), h("span", { class: "number" }, `${formatCompact(perSecond(allowed))}/s`, refusing)),
-    drawing,
+    isActive && drawing,
     h("div", { class: "heading" }, h("small", {}, limitedBy), h("small", { class: "number" }, scale)),
   );
 }

@@ -128,6 +128,8 @@ function callerView({ limit, caller, as }) {
     const facts = [
       fact("Rate", usage.rate),
       usage.plan && fact("Plan", usage.plan),
+      ...usage.other_rates.map(({ credential, rate }) => fact(`Rate with ${credential}`, rate)),
+      usage.counted_apart && fact("Each node counts alone; least is left on", usage.node),
       usage.credential && fact("Latest credential", usage.credential),
       fact("Spent", formatCount(usage.spent ?? 0)),
       fact("Remaining", remainingOf(usage)),
@@ -150,9 +152,9 @@ function callerView({ limit, caller, as }) {
 /** @param {Address[]} addresses */
 function addressTable(addresses) {
   /** @type {(address: Address) => [string, Content, Content, Content]} */
-  const row = ({ address, blocked_until, denied }) => {
+  const row = ({ address, block, blocked_until, denied }) => {
     if (denied) return [address, address, "denied by the file", ""];
-    if (blocked_until) return [address, address, `blocked until ${formatTime(blocked_until)}`, unblockButton(address)];
+    if (block) return [address, address, `${block === address ? "" : `all of ${block} is `}blocked until ${formatTime(blocked_until)}`, unblockButton(block)];
     return [address, address, "not blocked", blockControls(address)];
   };
   return table(["Latest addresses", "State", "#"], addresses.map(row), "It has not called in the last hour, so no address is known.");
@@ -174,12 +176,11 @@ function lastHour(minutes) {
  * @returns {View}
  */
 function searchView(text) {
-  /** @type {Outcome | null | undefined} */
-  let outcome;
+  /** @type {Outcome | null} */
+  let outcome = null;
   return async () => {
-    if (outcome === undefined) {
-      outcome = await api("GET", "why", { id: text }).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
-    }
+    // The node that knows the request may not have answered before.
+    outcome ??= await api("GET", "why", { id: text }).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
     if (outcome) return { title: `${text} ${outcome.verdict === "failed" ? "failed" : "was refused"}`, content: describe(outcome) };
     const { counters, cut, fleet } = await api("GET", "find", { text });
     /** @type {(usage: Usage) => [unknown, ...Content[]]} */
