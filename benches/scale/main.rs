@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod customers;
+mod features;
 mod replay;
 
 use common::support::*;
@@ -250,4 +251,5 @@ fn main() {
         .into_iter()
         .filter(|(name, _)| is_wanted(name))
         .for_each(|(_, part)| part());
+    features::table();
 }
