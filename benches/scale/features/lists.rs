@@ -55,8 +55,8 @@ pub fn denylist(random: &mut Random, size: usize, routes: usize) -> Times {
 }
 
 pub fn many_lists(random: &mut Random, size: usize) -> Times {
-    let networks = random.networks(2000 * size);
-    let lists: Vec<_> = networks.chunks(2000).collect();
+    let networks = random.networks(500 * size);
+    let lists: Vec<_> = networks.chunks(500).collect();
     let servers: Vec<_> = lists
         .iter()
         .map(|list| ListServer::start(&lines(list)))
