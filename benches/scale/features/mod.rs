@@ -42,7 +42,7 @@ const CASES: &[Case] = &[
     ("a denylist from a URL", 500, "routes", |random, size| lists::denylist(random, 100, size)),
     ("denylists from URLs", 3, "lists of 500", lists::many_lists),
     ("overrides from a URL", 10_000, "overrides", lists::overrides),
-    ("events", 2000, "events", events::delivery),
+    ("events", 500, "events", events::delivery),
     ("crawlers", 100, "crawlers", files::crawlers),
     ("an .mmdb database", 10_000, "ranges", files::database),
     ("`include`", 200, "files", files::includes),
