@@ -97,7 +97,7 @@ pub struct Rig {
 
 pub fn nginx_file(http: &str) -> String {
     format!(
-        "daemon off; master_process off; pid nginx.pid; error_log stderr crit; worker_rlimit_nofile 16384; events {{ worker_connections 8192; }}
+        "user nobody nogroup; daemon off; master_process off; pid nginx.pid; error_log stderr crit; worker_rlimit_nofile 16384; events {{ worker_connections 8192; }}
          http {{ keepalive_requests 1000000000; client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .; {http} }}"
     )
 }

@@ -9,6 +9,7 @@ use super::fleet::{Answers, ask, ask_all, name_of};
 use super::merge::{RowKind, count, items};
 use super::question::{Question, in_background};
 use crate::gate::{CounterQuery, Gate, InspectError, NamedCounter};
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -211,14 +212,17 @@ pub(super) async fn find_here(node: &'static Node, text: String) -> Value {
     let clock = &node.proxy.clock;
     let searched = gate.clone();
     let found = in_background(move || searched.search(&text, clock)).await;
-    let mut readings = Vec::new();
-    for (counter, is_exact) in found.counters {
-        let mut reading = read_here(node, &gate, &counter).await;
+    // Reads that are made together share a round trip to the store.
+    let reads = found
+        .counters
+        .iter()
+        .map(|(counter, _)| read_here(node, &gate, counter));
+    let mut readings = join_all(reads).await;
+    for (reading, &(_, is_exact)) in readings.iter_mut().zip(&found.counters) {
         reading["exact"] = is_exact.into();
         if let Some(minutes) = reading.pointer_mut("/activity/minutes") {
             *minutes = json!([]);
         }
-        readings.push(reading);
     }
     readings.retain(is_worth_listing);
     let is_cut = keep_most_active(&mut readings) || found.is_cut;

@@ -9,12 +9,14 @@ use super::fleet::{Answers, ask, ask_all, name_of};
 use super::merge::{RowKind, count, items};
 use super::question::Question;
 use super::report::{MAX_CANDIDATES, RANKINGS, ban_json, block_json};
+use crate::caller::Ban;
 use crate::config::Route;
 use crate::gate::Gate;
 use crate::observe::Decision;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 /// The length of each ranking of callers.
 const MAX_CALLERS: usize = 10;
@@ -66,7 +68,8 @@ pub(super) async fn overview(node: &'static Node, route_filter: &str) -> Value {
     };
     let nodes = of_each_node("node");
     let bans = gate.bans_in_force(clock);
-    let listed_bans = bans.iter().take(MAX_BANS_LISTED);
+    let bans_in_force = bans.len();
+    let listed_bans = last_to_end(bans);
     let mut crawlers = CRAWLERS.merge(summaries.rows("crawlers"));
     crawlers.sort_by_key(|row| Reverse(count(&row["allowed"]) + count(&row["refused"])));
     let mut status = json!({
@@ -82,8 +85,8 @@ pub(super) async fn overview(node: &'static Node, route_filter: &str) -> Value {
         "crawlers": crawlers,
         "partial": of_each_node("partial").contains(&&Value::Bool(true)),
         "blocks": blocks_json(node, &summaries),
-        "bans": listed_bans.map(|ban| ban_json(ban)).collect::<Value>(),
-        "bans_in_force": bans.len(),
+        "bans": listed_bans.iter().map(|ban| ban_json(ban)).collect::<Value>(),
+        "bans_in_force": bans_in_force,
     });
     for own in ["version", "uptime", "ready", "reload", "sources"] {
         status[own] = nodes[0][own].clone();
@@ -126,6 +129,17 @@ async fn ask_for_details(node: &'static Node, summaries: &Answers, routes: &[&Ro
         Some(nodes.collect()),
     )
     .await
+}
+
+/// There may be a great many, so only those that are listed are sorted.
+fn last_to_end(mut bans: Vec<Arc<Ban>>) -> Vec<Arc<Ban>> {
+    let order = |ban: &Arc<Ban>| Reverse((ban.until, ban.id.0));
+    if bans.len() > MAX_BANS_LISTED {
+        bans.select_nth_unstable_by_key(MAX_BANS_LISTED, order);
+        bans.truncate(MAX_BANS_LISTED);
+    }
+    bans.sort_by_key(order);
+    bans
 }
 
 /// The first [`MAX_CALLERS`] of the rows, by how many of these decisions each had.

@@ -56,7 +56,9 @@ impl Blocks {
 
     /// The blocks that have not ended, the latest to end first.
     pub(crate) fn list(&self, clock: &impl Clock) -> Vec<Block> {
-        self.edit(clock, |list| list.clone())
+        let now = clock.wall().unix_seconds();
+        let list = crate::lock(&self.list);
+        list[..list.partition_point(|block| now < block.until)].to_vec()
     }
 
     /// Drops the blocks that have ended, and then lets `edit` change the list.

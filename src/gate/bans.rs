@@ -182,7 +182,7 @@ impl Gate {
         Some(ban)
     }
 
-    /// The bans in force under this policy, the latest to end first.
+    /// The bans in force under this policy, in no particular order.
     pub fn bans_in_force(&self, clock: &impl Clock) -> Vec<Arc<Ban>> {
         let wall = clock.wall();
         let banning: Vec<_> = self
@@ -198,7 +198,6 @@ impl Gate {
         };
         let mut bans = self.core.bans.list();
         bans.retain(|ban| is_enforced(ban));
-        bans.sort_by_key(|ban| std::cmp::Reverse(ban.until));
         bans
     }
 

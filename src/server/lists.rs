@@ -85,7 +85,21 @@ impl Lists {
         let fetches = new_feeds
             .iter()
             .map(|(feed, source)| fetch_first(feed, source, occasion, clock));
-        for (fetched, (feed, source)) in join_all(fetches).await.into_iter().zip(&new_feeds) {
+        let mut fetched: Vec<_> = new_feeds.iter().zip(join_all(fetches).await).collect();
+        // Usually all that has arrived is good, and one load takes it. Otherwise each is tried alone.
+        let arrived = fetched
+            .iter()
+            .filter_map(|((feed, _), copy)| Some((&**feed, copy.as_ref().ok()?)));
+        let arrived: Vec<_> = arrived.collect();
+        if arrived.len() > 1
+            && let Ok(with_copies) = lists.load_with(&arrived).await
+        {
+            policy = with_copies;
+            for ((feed, _), copy) in fetched.extract_if(.., |(_, copy)| copy.is_ok()) {
+                lists.accept(feed, copy?).await;
+            }
+        }
+        for ((feed, source), fetched) in fetched {
             // A saved copy may be far older than the list in force, and have keys that were revoked since.
             let may_use_saved = occasion == Occasion::Start;
             match lists.add_first_copy(feed, fetched, may_use_saved).await {
@@ -107,7 +121,7 @@ impl Lists {
         may_use_saved: bool,
     ) -> Result<Policy> {
         let error = match fetched {
-            Ok(copy) => match self.load_with(feed, &copy).await {
+            Ok(copy) => match self.load_with(&[(feed, &copy)]).await {
                 Ok(policy) => {
                     self.accept(feed, copy).await;
                     return Ok(policy);
@@ -119,18 +133,20 @@ impl Lists {
         let Some(saved) = may_use_saved.then(|| feed.saved()).flatten() else {
             return Err(error);
         };
-        let policy = self.load_with(feed, &saved).await?;
+        let policy = self.load_with(&[(feed, &saved)]).await?;
         self.files.set_copy(&feed.remote, saved.text.clone());
         feed.restore(saved);
         feed.fail(&error);
         Ok(policy)
     }
 
-    /// The same policy with this copy of a list. It changes nothing.
-    pub(super) async fn load_with(&self, feed: &Feed, copy: &ListCopy) -> Result<Policy> {
+    /// The same policy with these copies of lists. It changes nothing.
+    pub(super) async fn load_with(&self, copies: &[(&Feed, &ListCopy)]) -> Result<Policy> {
         let path = self.path.clone();
         let mut files = self.files.clone();
-        files.set_copy(&feed.remote, copy.text.clone());
+        for (feed, copy) in copies {
+            files.set_copy(&feed.remote, copy.text.clone());
+        }
         Ok(spawn_blocking(move || Policy::load(&path, &mut files)).await??)
     }
 

@@ -228,7 +228,7 @@ impl Reloader {
         let Arrival { feed, copy, .. } = &arrival;
         let live = self
             .lists
-            .load_with(feed, copy)
+            .load_with(&[(feed, copy)])
             .await
             .and_then(|mut policy| {
                 self.keep_state_dir(&mut policy);
