@@ -39,6 +39,8 @@ pub struct Lapse {
 pub struct Ledger {
     /// A caller sends one request at a time, so its entries are in the order in which they were charged.
     pub accounts: HashMap<(Scope, usize), Vec<Entry>>,
+    /// How many of the entries are checks from another proxy.
+    pub checks: usize,
 }
 
 #[derive(Default)]

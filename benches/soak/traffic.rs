@@ -4,11 +4,41 @@ use crate::common::address;
 use crate::common::support::*;
 use crate::ledger::{ALLOWANCE, Entry, Ledger, Scope, Told};
 use rand::prelude::*;
-use std::net::SocketAddr;
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Instant;
 
 pub const THREADS: usize = 6;
 const CALLERS_AT_ONCE: usize = 20;
+
+/// The listeners of one node.
+#[derive(Clone, Copy)]
+pub struct Node {
+    pub proxy: SocketAddr,
+    /// It decides for nginx.
+    pub checks: SocketAddr,
+}
+
+/// Asks about a GET of `path` as nginx does, which takes a second request to unpack a refusal.
+pub fn check(
+    client: &mut Client,
+    request: Request,
+    path: &str,
+    caller: Ipv4Addr,
+) -> io::Result<Message> {
+    let request = request
+        .header("X-Forwarded-For", caller)
+        .header("X-Forwarded-Method", "GET")
+        .header("X-Forwarded-Uri", path);
+    let response = client.try_send(&request)?;
+    let Some(packed) = response.header("x-tidegate-reply") else {
+        assert_eq!(response.status, 200, "{response:?}");
+        return Ok(response);
+    };
+    assert_eq!(response.status, 403, "nginx would not refuse: {response:?}");
+    client.try_send(&get("/reply").header("X-Tidegate-Reply", packed))
+}
 
 pub fn upstream(port: u16) -> Upstream {
     Upstream::listen(port, true, |request, connection| {
@@ -62,11 +92,11 @@ fn any_request(path: &str, random: &mut StdRng) -> (Request, usize) {
 }
 
 /// One thread's callers. Each asks for half as much again as its allowance, and then a new one takes its place.
-pub fn send(thread: usize, nodes: [SocketAddr; 2], until: Instant) -> Ledger {
+pub fn send(thread: usize, nodes: [Node; 2], until: Instant) -> Ledger {
     let (random, mut ledger) = (&mut StdRng::seed_from_u64(thread as u64), Ledger::default());
     let mut numbers = (thread..).step_by(THREADS);
     let mut callers: Vec<_> = numbers.by_ref().take(CALLERS_AT_ONCE).collect();
-    let mut clients: [Option<Client>; 2] = [None, None];
+    let mut clients = HashMap::new();
     for id in (thread..)
         .step_by(THREADS)
         .take_while(|_| Instant::now() < until)
@@ -75,13 +105,20 @@ pub fn send(thread: usize, nodes: [SocketAddr; 2], until: Instant) -> Ledger {
             random.random_range(0..2),
             callers.choose_mut(random).unwrap(),
         );
-        let Some(mut client) = clients[node]
-            .take()
-            .or_else(|| Client::try_connect(nodes[node], None).ok())
+        // Checks spend the same allowances as the requests that are forwarded.
+        let is_check = random.random_bool(0.15);
+        let server = if is_check {
+            nodes[node].checks
+        } else {
+            nodes[node].proxy
+        };
+        let Some(mut client) = clients
+            .remove(&server)
+            .or_else(|| Client::try_connect(server, None).ok())
         else {
             continue;
         };
-        if random.random_bool(0.02) {
+        if !is_check && random.random_bool(0.02) {
             // A stranger who hangs up, maybe halfway through its request.
             let request = any_request("/open", random)
                 .0
@@ -106,15 +143,25 @@ pub fn send(thread: usize, nodes: [SocketAddr; 2], until: Instant) -> Ledger {
             .header("X-Forwarded-For", address(*caller))
             .header("Soak-Id", id)
             .header("Soak-Response", manner);
-        let response = client.try_send(&request).ok();
+        let response = if is_check {
+            check(&mut client, get("/check"), path, address(*caller)).ok()
+        } else {
+            client.try_send(&request).ok()
+        };
+        ledger.checks += usize::from(is_check && response.is_some());
         let told = match &response {
             Some(response) if response.status == 429 || response.text().contains("isError") => {
                 Told::Refused
             }
             Some(response) if response.status == 200 => {
+                let signature = if is_check {
+                    String::new()
+                } else {
+                    format!("{id} {length}")
+                };
                 assert_eq!(
                     response.text().trim_end(),
-                    format!("{id} {length}"),
+                    signature,
                     "the response to another request"
                 );
                 Told::Passed {
@@ -124,9 +171,9 @@ pub fn send(thread: usize, nodes: [SocketAddr; 2], until: Instant) -> Ledger {
             Some(response) if !matches!(response.status, 502 | 503) => panic!("{response:?}"),
             _ => Told::Nothing,
         };
-        clients[node] = response
-            .filter(|response| response.header("connection") != Some("close"))
-            .map(|_| client);
+        if response.is_some_and(|response| response.header("connection") != Some("close")) {
+            clients.insert(server, client);
+        }
         let entries = ledger.accounts.entry((scope, *caller)).or_default();
         entries.push(Entry {
             at: Instant::now(),
