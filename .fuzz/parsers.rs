@@ -1,11 +1,16 @@
-//! Every parser that tidegate has of its own. The first byte picks one, and the rest is its input.
+//! Every parser that tidegate has of its own. The first line names one, and the rest is its input.
+//! So a parser is reached only through its files in `seeds`.
 #![no_main]
 
+mod config;
+mod requests;
+mod stored;
+
+use libfuzzer_sys::Corpus;
 use std::mem::MaybeUninit;
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 use tidegate::caller::Proxies;
-use tidegate::clock::WallTime;
 use tidegate::config::Policy;
 use tidegate::llm::{Api, BodyForm, Call, Endpoint, UsageReader};
 use tidegate::matching::Spelling;
@@ -13,26 +18,44 @@ use tidegate::message::{Header, Headers};
 use tidegate::proxy::http1::{
     Chunk, Framing, MAX_HEADER_LINES, RequestHead, has_whole_head, parse_response,
 };
-use tidegate::{mcp, replay, state};
+use tidegate::{mcp, replay};
 
-const PARSERS: [fn(&[u8]); 11] = [
-    path,
-    head,
-    response_head,
-    chunks,
-    mcp_body,
-    address_header,
-    state_file,
-    log_lines,
-    model_call,
-    model_response,
-    log_format,
+type Parser = fn(&[u8]);
+
+const PARSERS: &[(&str, Parser)] = &[
+    ("path", path),
+    ("head", head),
+    ("response_head", response_head),
+    ("chunks", chunks),
+    ("mcp_body", mcp_body),
+    ("address_header", address_header),
+    ("state_file", stored::state_file),
+    ("state_journal", stored::state_journal),
+    ("usage_journal", stored::usage_journal),
+    ("log_lines", log_lines),
+    ("log_format", log_format),
+    ("model_call", model_call),
+    ("model_response", model_response),
+    ("model_path", model_path),
+    ("check", requests::check),
+    ("packed_reply", requests::packed_reply),
+    ("body_field", requests::body_field),
+    ("method_override", requests::method_override),
+    ("database", config::database),
+    ("key_list", config::key_list),
+    ("override_list", config::override_list),
+    ("address_list", config::address_list),
+    ("configuration", config::configuration),
 ];
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    if let Some((choice, input)) = input.split_first() {
-        PARSERS[usize::from(*choice) % PARSERS.len()](input);
+libfuzzer_sys::fuzz_target!(init: config::set_variables(), |input: &[u8]| -> Corpus {
+    for (name, parser) in PARSERS {
+        if let Some([b'\n', input @ ..]) = input.strip_prefix(name.as_bytes()) {
+            parser(input);
+            return Corpus::Keep;
+        }
     }
+    Corpus::Reject
 });
 
 /// What is forwarded has no dot segment left, and is matched just as what was sent.
@@ -167,18 +190,6 @@ fn address_header(input: &[u8]) {
     }
 }
 
-/// With a true start and checksum, since the fuzzer would never get past them.
-fn state_file(input: &[u8]) {
-    let mut file = [&b"tidegate\x01\0\0\0"[..], &[0; 16], input].concat();
-    file.extend(crc32fast::hash(&file).to_le_bytes());
-    let mut journal = [&b"tidejrnl\x01\0\0\0"[..], &file[file.len() - 4..], input].concat();
-    journal.extend(crc32fast::hash(input).to_le_bytes());
-    assert!(!matches!(
-        state::decode(&file, &journal, 16, WallTime::ZERO),
-        Err(state::Unreadable::Newer(_))
-    ));
-}
-
 fn log_parser(format: Option<replay::LogFormat>) -> replay::Parser {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| {
         let file = "server.trusted_proxies = ['10.0.0.0/8']
@@ -235,6 +246,17 @@ fn model_call(input: &[u8]) {
     assert!(sent["stream"] != true || forwarded["stream_options"]["include_usage"] == true);
     assert_eq!(sent["model"], forwarded["model"]);
     assert_eq!(Call::read(&endpoint, &body).unwrap().edit, None);
+}
+
+/// A path, a line feed, and the body of a call to it. An edit keeps the body readable.
+fn model_path(input: &[u8]) {
+    let mut parts = input.splitn(2, |&byte| byte == b'\n');
+    let endpoint = Endpoint::of(parts.next().unwrap_or_default());
+    let mut body = parts.next().unwrap_or_default().to_vec();
+    if let Some(edit) = Call::read(&endpoint, &body).ok().and_then(|call| call.edit) {
+        body.splice(edit.range, edit.text.into_bytes());
+        assert_eq!(Call::read(&endpoint, &body).unwrap().edit, None);
+    }
 }
 
 /// A response reads the same however it is split. Its first byte picks the API and the form.

@@ -26,7 +26,7 @@ pub mod matching;
 pub mod mcp;
 pub mod message;
 mod observe;
-mod policy_tests;
+pub mod policy_tests;
 pub mod proxy;
 pub mod replay;
 pub mod reply;

@@ -25,8 +25,10 @@ const MAX_EXTRA_PASSES: u64 = 10_000;
 /// What became of one test.
 #[derive(Debug, Serialize)]
 pub struct TestResult {
+    /// Where the test is written.
     #[serde(flatten)]
     pub line: FileLine,
+    /// Its `name`, or else its request.
     pub name: String,
     /// It is empty if the test passed.
     pub failures: Vec<Failure>,
@@ -37,7 +39,9 @@ pub struct TestResult {
 pub struct Failure {
     /// The test's key that states it.
     pub key: &'static str,
+    /// The value that the key has.
     pub expected: String,
+    /// What the gate did instead.
     pub actual: String,
 }
 

@@ -12,8 +12,10 @@ use std::num::NonZeroU32;
 
 /// What a file is read for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Subject {
+pub enum Subject {
+    /// The number of the autonomous system.
     Asn,
+    /// The country.
     Country,
 }
 
@@ -28,7 +30,7 @@ pub struct Database {
 
 /// Why a file cannot be used.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum BadDatabase {
+pub enum BadDatabase {
     #[error("it cannot be read: {0}")]
     Unreadable(#[from] std::io::Error),
     #[error("it is not a whole, unpacked .mmdb file ({0})")]
@@ -71,7 +73,8 @@ fn text_at(record: &LookupResult<&[u8]>, path: &[&str]) -> Option<String> {
 }
 
 impl Database {
-    pub(super) fn parse(bytes: &[u8], subject: Subject) -> Result<Self, BadDatabase> {
+    /// Reads a whole file.
+    pub fn parse(bytes: &[u8], subject: Subject) -> Result<Self, BadDatabase> {
         let reader = Reader::from_source(bytes)?;
         let mut owners = RapidHashMap::default();
         let mut read_record = |record: &LookupResult<&[u8]>| {

@@ -118,7 +118,7 @@ impl Files {
     }
 
     /// Gives the text that was fetched from a URL.
-    pub(crate) fn set_copy(&mut self, remote: &Remote, text: Arc<String>) {
+    pub fn set_copy(&mut self, remote: &Remote, text: Arc<String>) {
         self.copies.insert(remote.url.clone(), text);
     }
 

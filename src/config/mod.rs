@@ -61,6 +61,7 @@ pub use bounds::Bounds;
 pub use calendar::{Calendar, Unit as CalendarUnit};
 pub use conditions::Filter;
 pub use credentials::{Claims, Credentials, Introspect, Jwt, KeySet};
+pub use database::{Database, Subject};
 pub use document::FileLine;
 pub use error::{ConfigError, ConfigErrors};
 pub use events::Webhook;

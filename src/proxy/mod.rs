@@ -8,7 +8,7 @@
 //! Each worker thread has its own runtime, connection pools and Pingora proxy.
 
 mod body;
-mod check;
+pub mod check;
 mod connection;
 mod deadline;
 mod downstream;

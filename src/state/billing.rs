@@ -110,7 +110,7 @@ fn write_records(out: &mut impl Write, billing: &Billing, wants_all: bool) -> io
 }
 
 /// Reads a journal. A line that a crash has cut short is left out.
-pub(super) fn decode(file: &[u8]) -> Result<Billing, Unreadable> {
+pub fn decode(file: &[u8]) -> Result<Billing, Unreadable> {
     let mut lines = file.split_inclusive(|&byte| byte == b'\n');
     let header: Header = decode_json(lines.next().ok_or_else(Unreadable::truncated)?)?;
     let mut billing = Billing::new();

@@ -9,6 +9,7 @@ mod counts;
 mod journal;
 mod records;
 
+pub use billing::decode as decode_billing;
 pub use counts::{Restored, decode};
 
 use crate::address::AddressRange;
