@@ -189,14 +189,20 @@ impl Assembler {
         let config = policy.store.as_ref()?;
         let running = match &self.parts.store {
             Some(old) if old.part.config == *config => old.clone(),
-            _ => self.start_store(config, parts),
+            _ => self.start_store(config, policy, parts),
         };
         let store = running.part.clone();
         parts.store = Some(running);
         Some(store)
     }
 
-    fn start_store(&self, config: &crate::config::Store, parts: &mut Parts) -> Arc<Running<Store>> {
+    fn start_store(
+        &self,
+        config: &crate::config::Store,
+        policy: &Policy,
+        parts: &mut Parts,
+    ) -> Arc<Running<Store>> {
+        let has_bans = policy.limits.iter().any(|limit| limit.ban.is_some());
         let core = self.core.clone();
         let (attempted, first_attempt) = oneshot::channel();
         parts.first_attempts.push(first_attempt);
@@ -208,7 +214,9 @@ impl Assembler {
             core.metrics.clone(),
         );
         Running::new(store, |store| async move {
-            store.run_upkeep(&core.blocks, &core.bans, attempted).await
+            store
+                .run_upkeep(&core.blocks, &core.bans, has_bans, attempted)
+                .await
         })
     }
 

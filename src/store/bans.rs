@@ -52,18 +52,38 @@ impl Store {
             let max_written = if cursor.is_at_end { PAGE } else { 0 };
             let written = bans.unshared(max_written);
             let members = written.iter().filter_map(|ban| encode(ban));
-            let page = self
-                .call_ban_script(bans, cursor, members.collect())
-                .await?;
-            cursor.is_at_end = page.len() < PAGE;
-            for (member, score) in page {
-                cursor.last_score = score as u64;
-                if let Some(ban) = decode(&member) {
-                    bans.add_shared(ban);
-                }
-            }
+            self.exchange_page(bans, cursor, members.collect()).await?;
             if cursor.is_at_end && bans.unshared(1).is_empty() {
                 break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the records that are new to this node, and writes none.
+    pub(super) async fn read_bans(
+        &self,
+        bans: &Bans,
+        cursor: &mut BanCursor,
+    ) -> Result<(), StoreError> {
+        while !cursor.is_at_end {
+            self.exchange_page(bans, cursor, Vec::new()).await?;
+        }
+        Ok(())
+    }
+
+    async fn exchange_page(
+        &self,
+        bans: &Bans,
+        cursor: &mut BanCursor,
+        members: Vec<String>,
+    ) -> Result<(), StoreError> {
+        let page = self.call_ban_script(bans, cursor, members).await?;
+        cursor.is_at_end = page.len() < PAGE;
+        for (member, score) in page {
+            cursor.last_score = score as u64;
+            if let Some(ban) = decode(&member) {
+                bans.add_shared(ban);
             }
         }
         Ok(())

@@ -22,21 +22,28 @@ const INTERVAL: Duration = Duration::from_millis(500);
 
 impl Store {
     /// Keeps the store connected and up to date. It never returns, so drop it when the store is no
-    /// longer configured. `tried` is signalled once the first attempt to connect has ended.
+    /// longer configured. `tried` is signalled once the first attempt to connect, and to read the
+    /// blocks and bans, has ended. `has_bans` says whether any limit bans at that time.
     pub(crate) async fn run_upkeep(
         self: &Arc<Self>,
         blocks: &Blocks,
         bans: &Bans,
+        has_bans: bool,
         tried: tokio::sync::oneshot::Sender<()>,
     ) {
         if let Err(error) = self.connect().await {
             self.go_down(&error);
         }
+        let mut ban_cursor = BanCursor::default();
+        bans.mark_all_unshared();
+        // A node that served before it had read these would let blocked and banned callers in. A
+        // failure has been counted, and the first round tries again.
+        if self.is_up() && self.read_blocks(blocks).await.is_ok() && has_bans {
+            let _ = self.read_bans(bans, &mut ban_cursor).await;
+        }
         let _ = tried.send(());
         let mut renew_at = MonoTime::ZERO;
         let mut woke_early = false;
-        let mut ban_cursor = BanCursor::default();
-        bans.mark_all_unshared();
         loop {
             // A dropped connection cuts the pause short, but never twice in a row. Otherwise a
             // store that hangs up on each probe would be retried in a busy loop.

@@ -237,3 +237,18 @@ fn a_block_reaches_every_node_and_closes_its_streams() {
         (response.status == 200).then_some(())
     });
 }
+
+#[test]
+fn a_new_node_obeys_blocks_and_bans_from_its_first_request() {
+    let redis = Redis::start();
+    let limit = one_limit("rate = '1/h'\nshared = false\nban = { after = 1 }");
+    let file = limit + &redis.table();
+    let first = nodes(1, &file).remove(0);
+    first.ask(&["block", "127.0.0.9"]);
+    assert_eq!(first.statuses(&get("/"), 3), [200, 429, 429]);
+    redis.wait_until("EXISTS tidegate:bans", "1");
+
+    let new = Site::start(&file);
+    assert_eq!(new.get("/").status, 429);
+    assert_eq!(new.send(&get("/").from("127.0.0.9")).status, 403);
+}
