@@ -1,5 +1,5 @@
 # Each target first installs what it needs and the machine lacks.
-.PHONY: demo test test-model test-proxies lint bench soak fuzz optimized package
+.PHONY: demo test test-model test-proxies test-upgrade lint bench soak fuzz optimized package
 PYTHON := target/tools/python/bin
 NODE := tests/clients/node_modules/.bin
 OPTIMIZED := $(CURDIR)/target/optimized/tidegate
@@ -26,6 +26,11 @@ test-proxies:
 	@scripts/setup test
 	@scripts/setup proxies
 	cargo test --locked --test scenarios -- --ignored deciding:: replay_servers::
+
+# This builds the last release too, so it needs the repository's history.
+test-upgrade:
+	@scripts/setup released
+	cargo test --locked --test scenarios -- --ignored upgrade::
 
 lint:
 	@scripts/setup test
@@ -54,7 +59,8 @@ soak:
 FUZZ_SECONDS := 60
 fuzz:
 	@scripts/setup fuzz
-	RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir .fuzz --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=.fuzz/words.dict
+	mkdir -p .fuzz/corpus/parsers
+	RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir .fuzz --sanitizer none parsers .fuzz/corpus/parsers .fuzz/seeds -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=.fuzz/words.dict
 
 optimized: $(OPTIMIZED)
 

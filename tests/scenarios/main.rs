@@ -57,5 +57,6 @@ mod support;
 mod teams;
 mod tokens;
 mod traffic;
+mod upgrade;
 mod upstreams;
 mod values;
