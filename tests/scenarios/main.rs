@@ -58,5 +58,6 @@ mod teams;
 mod tokens;
 mod traffic;
 mod two_ways;
+mod upgrade;
 mod upstreams;
 mod values;
