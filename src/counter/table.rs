@@ -132,8 +132,11 @@ impl Counters {
         cost: u64,
         now: MonoTime,
     ) -> Result<Usage, Usage> {
-        // The usual case: a live counter in its home bucket, under the same rate, with room.
-        if let Some(slot) = self.buckets.all()[self.home(key)].likely_slot(key)
+        // The usual case: a live counter in its home bucket or the next, under the same rate, with room.
+        let buckets = self.buckets.all();
+        let home = self.home(key);
+        let in_next = || buckets.get(home + 1)?.likely_slot(key);
+        if let Some(slot) = buckets[home].likely_slot(key).or_else(in_next)
             && let Some(word) = slot.word_of(key)
             && word.class() == quota.class
             && let Some(increment) = quota.rate.fast_increment(word.usage(), cost, now)

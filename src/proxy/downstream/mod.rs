@@ -24,6 +24,7 @@ use crate::reply::{Bound, Problem, Reply};
 use http::HeaderMap;
 use std::io;
 use std::task::{Context, Poll};
+use tokio::net::TcpStream;
 
 /// One request of a caller, after its head: the rest of the request, and the way to respond.
 ///
@@ -67,6 +68,16 @@ pub trait Downstream: Send {
         cx: &mut Context,
         take: impl FnMut(&[u8]),
     ) -> Poll<Result<(), BodyError>>;
+
+    /// If a long run of the body is next on a plain socket, this lets `take` read up to that many bytes
+    /// of it directly. It gives the number that `take` has read, and never waits.
+    fn splice_body(
+        &mut self,
+        _: &mut Context,
+        _take: impl FnOnce(&TcpStream, usize) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        Ok(0)
+    }
 
     /// Ready once the caller has gone. While a body is being read, [`Self::poll_body`] finds that out.
     fn poll_gone(&mut self, cx: &mut Context) -> Poll<CallerGone>;

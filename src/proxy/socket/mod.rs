@@ -1,8 +1,10 @@
 //! A connection, plain or TLS, with the bytes that have been read from it and not yet used.
 
 mod buffer;
+mod splice;
 
 pub use buffer::{Buffer, LARGE_BUFFER, MIN_STREAMING_READ, SMALL_BUFFER, free_spare_buffers};
+pub use splice::splice;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};

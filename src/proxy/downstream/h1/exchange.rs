@@ -8,10 +8,14 @@ use crate::proxy::downstream::date::with_date;
 use crate::proxy::downstream::{BodyError, CallerGone, Downstream, Next};
 use crate::proxy::http1::{Framing, RequestHead, ResponseHead, ResponseMode, encode};
 use crate::proxy::ledger::Part;
-use crate::proxy::socket::{LARGE_BUFFER, MIN_STREAMING_READ, SMALL_BUFFER};
+use crate::proxy::socket::{
+    BufferedSocket, LARGE_BUFFER, MIN_STREAMING_READ, SMALL_BUFFER, Socket,
+};
 use crate::reply::{Bound, Problem, Reply, reason_phrase};
 use std::future::poll_fn;
+use std::io;
 use std::task::{Context, Poll, ready};
+use tokio::net::TcpStream;
 
 const BAD_CHUNK: Problem = Problem::malformed("The request's chunked body is malformed.");
 /// A piece of a body from this size up is written from where it is, and not copied to the queue.
@@ -152,6 +156,35 @@ impl Downstream for Connection {
         self.deadline
             .poll_until(cx, since + self.pause)
             .map(|interrupt| Err(interrupt.into()))
+    }
+
+    fn splice_body(
+        &mut self,
+        cx: &mut Context,
+        take: impl FnOnce(&TcpStream, usize) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let BufferedSocket {
+            socket: Socket::Plain(stream),
+            input,
+            ..
+        } = &self.socket
+        else {
+            return Ok(0);
+        };
+        // The last byte is left to `poll_body`, which deals with the body's end.
+        let Framing::Length(unread @ 2..) = &mut self.exchange.unread else {
+            return Ok(0);
+        };
+        // A streaming input has claimed the memory that `take` may need.
+        if !input.is_streaming || !input.is_empty() || stream.poll_read_ready(cx).is_pending() {
+            return Ok(0);
+        }
+        let taken = take(stream, usize::try_from(*unread - 1).unwrap_or(usize::MAX))?;
+        if taken > 0 {
+            *unread -= taken as u64;
+            self.exchange.waiting_since = None;
+        }
+        Ok(taken)
     }
 
     fn poll_gone(&mut self, cx: &mut Context) -> Poll<CallerGone> {

@@ -1,9 +1,9 @@
 //! What the caller sends after the head has left: a long body, or its side of a tunnel.
 
-use crate::proxy::downstream::Downstream;
+use crate::proxy::downstream::{CallerGone, Downstream};
 use crate::proxy::forward::error::ForwardError;
 use crate::proxy::ledger::Part;
-use crate::proxy::socket::{Buffer, BufferedSocket, SMALL_BUFFER};
+use crate::proxy::socket::{Buffer, BufferedSocket, SMALL_BUFFER, Socket, splice};
 use std::task::{Context, Poll, Waker};
 
 #[derive(Default)]
@@ -47,6 +47,14 @@ impl Upload {
         }
         if self.needs_flush {
             return self.flush(cx, downstream, server);
+        }
+        if let Socket::Plain(to) = &server.socket {
+            let take = |from: &_, max| splice(from, to, max, &mut self.unsent);
+            if downstream.splice_body(cx, take).map_err(CallerGone::from)? > 0 {
+                self.has_begun = true;
+                self.needs_flush = !self.unsent.is_empty();
+                return Ok(Step::Moved);
+            }
         }
         let pass_on = |mut piece: &[u8]| {
             self.has_begun = true;
