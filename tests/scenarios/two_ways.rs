@@ -155,3 +155,44 @@ fn requests_share_an_http2_connection_and_callers_who_do_not_read_stall_no_other
     assert_eq!(inner.metric("connections"), 1);
     drop(stalled);
 }
+
+#[test]
+fn no_post_is_lost_or_repeated_when_an_http2_server_retires_its_connections() {
+    let site = Site::start("");
+    let port = free_port();
+    let settings = format!(
+        "server {{ listen 127.0.0.1:{port} http2; keepalive_requests 10; http2_max_concurrent_streams 5;
+           location / {{ proxy_pass {}; }} }}",
+        site.upstream.url()
+    );
+    let _nginx = Front::launch("nginx", tool(&["nginx"]), port, &settings);
+    site.reload(&format!(
+        "upstreams.default.servers = 'h2c://127.0.0.1:{port}'"
+    ));
+    let passed = at_once(16, |_| site.passes(&post("/", "an order"), 50));
+    assert_eq!(passed, [50; 16]);
+    let received = site.upstream.take();
+    assert_eq!(received.len(), 800);
+    assert!(received.iter().all(|request| request.body == b"an order"));
+}
+
+#[test]
+fn a_tunnel_passes_on_the_last_words_of_a_server_that_has_stopped_reading() {
+    let curt = Upstream::responding(|_, connection| {
+        connection.write("HTTP/1.1 101 Up\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n");
+        connection.expect("x");
+        connection.write("too much");
+        false
+    });
+    let site = Site::before(curt, "");
+    let mut client = site.connect();
+    let upgrade = get("/")
+        .header("Connection", "Upgrade")
+        .header("Upgrade", "echo");
+    assert_eq!(client.write(upgrade.bytes()).head().status, 101);
+    let mut writer = client.0.get_ref().try_clone().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || writer.write_all(&[b'x'; 100_000]));
+        client.expect("too much");
+    });
+}

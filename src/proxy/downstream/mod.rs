@@ -74,7 +74,7 @@ pub trait Downstream: Send {
     fn splice_body(
         &mut self,
         _: &mut Context,
-        _take: impl FnOnce(&TcpStream, usize) -> io::Result<usize>,
+        _take: impl FnOnce(&TcpStream, u64) -> io::Result<usize>,
     ) -> io::Result<usize> {
         Ok(0)
     }
@@ -96,6 +96,11 @@ pub trait Downstream: Send {
         bytes: &[u8],
         next: Next,
     ) -> impl Future<Output = Result<(), CallerGone>> + Send;
+
+    /// The caller's socket, if the next bytes of the response's body may be written to it as they are.
+    fn plain_output(&self) -> Option<&TcpStream> {
+        None
+    }
 
     /// Sends all that is queued.
     fn flush(&mut self) -> impl Future<Output = Result<(), CallerGone>> + Send;

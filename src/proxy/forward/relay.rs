@@ -10,6 +10,7 @@ use crate::proxy::downstream::{CallerGone, Downstream, Next};
 use crate::proxy::http1::{BadResponse, Framing, ResponseHead};
 use crate::proxy::upstream::{Attempts, Balancer};
 use crate::reply::{Cause, Problem, UpstreamError};
+use tokio::net::TcpStream;
 
 pub struct Relay<'d, D> {
     pub downstream: &'d mut D,
@@ -120,7 +121,7 @@ impl<'d, D: Downstream> Relay<'d, D> {
 
     /// Takes each piece of the body, without any chunk framing, and the body's end.
     ///
-    /// This is the one function that sees all of every response's body.
+    /// It sees all of every body that the gate has to read. Others may take [`Self::bypass`].
     pub async fn body(&mut self, bytes: &[u8], next: Next) -> Result<(), CallerGone> {
         let Stage::RelayingBody(settled) = &mut self.stage else {
             return Ok(());
@@ -132,6 +133,16 @@ impl<'d, D: Downstream> Relay<'d, D> {
             self.finish(!matches!(next, Next::CutShort));
         }
         self.downstream.send_body(&bytes, next).await
+    }
+
+    /// The caller's socket, if the middle of the body may go straight there because nothing reads it.
+    pub fn bypass(&self) -> Option<&TcpStream> {
+        match &self.stage {
+            Stage::RelayingBody(settled) if settled.model_call().is_none() => {
+                self.downstream.plain_output()
+            }
+            _ => None,
+        }
     }
 
     /// Sends what is queued. Call it before waiting for the upstream.

@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 const SHARDS: usize = 32;
+/// A shard with fewer accounts than this drops none until it is pruned.
+const MIN_ACCOUNTS_KEPT: usize = 24;
 /// How many of a holder's claims are compared, to choose the one to evict.
 const SAMPLE_SIZE: usize = 64;
 
@@ -78,8 +80,8 @@ impl Drop for Membership {
 
 type Shard = Mutex<RapidHashMap<Address, Arc<Account>>>;
 
-/// The accounts by address. One that holds nothing stays until [`Self::prune`], since the same
-/// caller is likely to be back.
+/// The accounts by address. One that holds nothing stays until [`Self::prune`] or until its shard
+/// is full, since the same caller is likely to be back.
 #[derive(Default)]
 pub(super) struct Accounts {
     /// IPv4 addresses and IPv6 sites. These are what is ranked.
@@ -94,7 +96,14 @@ impl Accounts {
     pub fn of(&self, address: Address) -> (Arc<Account>, Option<Arc<Account>>) {
         let find = |shards: &[Shard; SHARDS], address: Address| {
             let shard = self.shard_hasher.hash_one(address) as usize % SHARDS;
-            lock(&shards[shard]).entry(address).or_default().clone()
+            let mut shard = lock(&shards[shard]);
+            if shard.len() >= shard.capacity().max(MIN_ACCOUNTS_KEPT) {
+                // With many passing callers, this reuses their accounts' memory while it is in the cache.
+                drop_unused(&mut shard);
+                let in_use = shard.len();
+                shard.reserve(in_use);
+            }
+            shard.entry(address).or_default().clone()
         };
         let Some(site) = address.site() else {
             return (find(&self.outermost, address), None);
@@ -117,9 +126,13 @@ impl Accounts {
     pub fn prune(&self) {
         for shard in self.outermost.iter().chain(&self.networks) {
             let mut shard = lock(shard);
-            shard.retain(|_, account| Arc::strong_count(account) > 1);
+            drop_unused(&mut shard);
             let generous_capacity = 2 * shard.len();
             shard.shrink_to(generous_capacity);
         }
     }
+}
+
+fn drop_unused(accounts: &mut RapidHashMap<Address, Arc<Account>>) {
+    accounts.retain(|_, account| Arc::strong_count(account) > 1);
 }

@@ -15,7 +15,7 @@ struct Pipe {
 
 thread_local! {
     /// All of a thread's requests use one pipe. It is put back only when it is empty, so no byte of
-    /// one request can reach another's upstream.
+    /// one request can reach another's upstream or caller.
     static PIPE: Cell<Option<Pipe>> = const { Cell::new(None) };
 }
 
@@ -35,14 +35,14 @@ impl Pipe {
 pub fn splice(
     from: &TcpStream,
     to: &TcpStream,
-    max: usize,
+    max: u64,
     unsent: &mut Buffer,
 ) -> io::Result<usize> {
     let Some(pipe) = PIPE.take().or_else(Pipe::new) else {
         return Ok(0);
     };
     let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
-    let max = max.min(LARGE_BUFFER);
+    let max = max.min(LARGE_BUFFER as u64) as usize;
     let fill = || {
         Ok(rustix::pipe::splice(
             from,

@@ -161,7 +161,7 @@ impl Downstream for Connection {
     fn splice_body(
         &mut self,
         cx: &mut Context,
-        take: impl FnOnce(&TcpStream, usize) -> io::Result<usize>,
+        take: impl FnOnce(&TcpStream, u64) -> io::Result<usize>,
     ) -> io::Result<usize> {
         let BufferedSocket {
             socket: Socket::Plain(stream),
@@ -179,7 +179,7 @@ impl Downstream for Connection {
         if !input.is_streaming || !input.is_empty() || stream.poll_read_ready(cx).is_pending() {
             return Ok(0);
         }
-        let taken = take(stream, usize::try_from(*unread - 1).unwrap_or(usize::MAX))?;
+        let taken = take(stream, *unread - 1)?;
         if taken > 0 {
             *unread -= taken as u64;
             self.exchange.waiting_since = None;
@@ -278,6 +278,15 @@ impl Downstream for Connection {
             };
         }
         Ok(())
+    }
+
+    fn plain_output(&self) -> Option<&TcpStream> {
+        let is_clear =
+            self.exchange.response == Some(ResponseBody::Plain) && self.exchange.queued.is_empty();
+        match &self.socket.socket {
+            Socket::Plain(stream) if is_clear => Some(stream),
+            _ => None,
+        }
     }
 
     async fn flush(&mut self) -> Result<(), CallerGone> {

@@ -207,6 +207,8 @@ impl Connection {
             Box::pin(self.close()).await;
             return false;
         }
+        // An upload that has outlasted its response may have begun another watch.
+        self.hang_up.response_ends();
         self.deadline.caller = info.holder;
         self.deadline.claim.end_request();
         self.deadline.claim.set_holder(info.holder);

@@ -15,7 +15,7 @@ use crate::clock::{Clock, MonoTime, Span};
 use crate::proxy::downstream::{Downstream, Next};
 use crate::proxy::http1::{Framing, ParsedResponse, parse_response};
 use crate::proxy::ledger::{Claim, Part};
-use crate::proxy::socket::{BufferedSocket, LARGE_BUFFER, MIN_STREAMING_READ};
+use crate::proxy::socket::{BufferedSocket, LARGE_BUFFER, MIN_STREAMING_READ, Socket, splice};
 use crate::proxy::upstream::{Attempts, Balancer, Lane};
 use connect::{ConnectError, connect};
 use std::future::poll_fn;
@@ -113,7 +113,7 @@ pub async fn forward(
         relay.flush().await?;
         now = relay.clock.now();
         exchange.give_up_at = now + timeouts.idle;
-        match poll_fn(|cx| exchange.poll_read(cx, relay)).await {
+        match poll_fn(|cx| exchange.poll_body(cx, relay, &mut framing)).await {
             Ok(count) => choose_buffer(&mut exchange.server, count, relay.downstream.claim()),
             Err(ForwardError::Closed) if framing == Framing::UntilClose => break 0..0,
             Err(error) => return Err(error),
@@ -194,6 +194,37 @@ impl Exchange {
         Ok(parsed)
     }
 
+    /// Like [`Self::poll_read`], but the middle of a long body goes straight to the caller if it can.
+    #[inline(always)]
+    fn poll_body(
+        &mut self,
+        cx: &mut Context,
+        relay: &mut Relay<'_, impl Downstream>,
+        framing: &mut Framing,
+    ) -> Poll<Result<usize, ForwardError>> {
+        let BufferedSocket { socket, input, .. } = &mut self.server;
+        // A streaming input has claimed the memory for what a slow caller does not take.
+        while input.is_streaming
+            && let Framing::Length(left @ 2..) = framing
+            && let Socket::Plain(from) = socket
+            && let Some(to) = relay.bypass()
+            && self.upload.is_whole(relay.downstream)
+            && from.poll_read_ready(cx).is_ready()
+        {
+            // The last byte is left to the relay, which deals with the body's end.
+            let taken = splice(from, to, *left - 1, input).map_err(ForwardError::Broken)?;
+            if taken == 0 {
+                break;
+            }
+            *left -= (taken - input.len()) as u64;
+            if !input.is_empty() {
+                return Poll::Ready(Ok(taken));
+            }
+            self.give_up_at = relay.clock.now() + self.timeout;
+        }
+        self.poll_read(cx, relay)
+    }
+
     /// Reads more from the server, for as long as the caller stays, and sends it the caller's bytes
     /// meanwhile. Gives the number of bytes that it has read.
     fn poll_read(
@@ -216,7 +247,10 @@ impl Exchange {
             }
             return match step {
                 Step::Moved => continue,
-                Step::Ended if self.is_tunnel => Poll::Ready(Err(ForwardError::Closed)),
+                // If it is the server that has stopped reading, its last bytes may still be on their way.
+                Step::Ended if self.is_tunnel && self.upload.is_whole(relay.downstream) => {
+                    Poll::Ready(Err(ForwardError::Closed))
+                }
                 // The server is not late while it waits for the body. `bounds.pause` times the caller.
                 Step::WaitsForCaller if !relay.has_response() => Poll::Pending,
                 step => self.poll_interrupt(cx, relay.downstream, step).map(Err),

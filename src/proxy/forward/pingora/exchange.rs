@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::Poll;
 
 /// The most of a streamed body that is kept in case the request must be sent again.
-const MAX_KEPT_FOR_RESEND: usize = 64 << 10;
+pub(super) const MAX_KEPT_FOR_RESEND: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct SharedExchange(Arc<Mutex<Exchange>>);
@@ -34,6 +34,8 @@ pub(super) struct Exchange {
     pub options: Options,
     pub clock: &'static SystemClock,
     pub is_connected: bool,
+    /// Whether it is on an HTTP/2 connection with other requests.
+    pub shares_connection: bool,
     /// When a connection was made, or bytes last moved in either direction.
     pub last_progress: MonoTime,
     pub upload: Upload,
@@ -60,6 +62,7 @@ impl Exchange {
             options,
             clock,
             is_connected: false,
+            shares_connection: false,
             last_progress: now,
             upload,
             tasks: Vec::new(),

@@ -69,8 +69,14 @@ impl ProxyHttp for Hooks {
         peer.group_key ^= options.lane.key() ^ u64::from(options.h2_window);
         peer.options.h2_stream_window_size = Some(options.h2_window);
         // With room for all its streams' windows, a connection lets no slow caller stall the others.
-        peer.options.max_h2_streams = MAX_H2_STREAMS as usize;
-        peer.options.h2_connection_window_size = Some(MAX_H2_STREAMS * options.h2_window);
+        // A long body cannot be sent again if the server retires the connection, so it shares none.
+        let streams = if options.has_long_body {
+            1
+        } else {
+            MAX_H2_STREAMS
+        };
+        peer.options.max_h2_streams = streams as usize;
+        peer.options.h2_connection_window_size = Some(streams * options.h2_window);
         // An upgrade gets a new connection too. On a reused one, Pingora may see the 101 before it has
         // sent the end of the request, and would then take that end for the end of the tunnel.
         if exchange.attempts.is_resend() || options.is_upgrade {
@@ -122,8 +128,9 @@ impl ProxyHttp for Hooks {
         head: &mut RequestHeader,
         exchange: &mut SharedExchange,
     ) -> Result<()> {
-        let exchange = exchange.lock();
+        let mut exchange = exchange.lock();
         let is_http2 = head.version == Version::HTTP_2;
+        exchange.shares_connection = is_http2 && !exchange.options.has_long_body;
         // Only these requests leave the choice of protocol to the server.
         if !exchange.options.is_upgrade && exchange.options.lane == Lane::COMMON {
             exchange
@@ -177,7 +184,9 @@ impl ProxyHttp for Hooks {
             error.etype == ErrorType::WriteError && error.esource == ErrorSource::Upstream;
         let was_closed = error.retry() || write_failed;
         let can_resend = !exchange.is_abandoned && exchange.upload.can_be_resent();
-        error.set_retry(was_closed && can_resend && exchange.attempts.resend(was_reused));
+        let may_resend =
+            was_unprocessed(&error) || (was_closed && exchange.attempts.resend(was_reused));
+        error.set_retry(can_resend && may_resend);
         error
     }
 
@@ -204,4 +213,15 @@ impl ProxyHttp for Hooks {
     fn suppress_error_log(&self, _: &Session, _: &SharedExchange, _: &Error) -> bool {
         true
     }
+}
+
+/// Whether an HTTP/2 server has said that it did nothing with the request. Any method may then be sent
+/// again (RFC 9113 section 8.7). This is usual when a server retires a connection that many requests share.
+fn was_unprocessed(error: &Error) -> bool {
+    let Some(cause) = error.root_cause().downcast_ref::<h2::Error>() else {
+        return false;
+    };
+    let is_retired = cause.is_go_away() && cause.reason() == Some(h2::Reason::NO_ERROR);
+    let is_refused = cause.is_reset() && cause.reason() == Some(h2::Reason::REFUSED_STREAM);
+    cause.is_remote() && (is_retired || is_refused)
 }

@@ -1,6 +1,6 @@
 //! An admitted request in the form that Pingora takes.
 
-use super::exchange::Upload;
+use super::exchange::{MAX_KEPT_FOR_RESEND, Upload};
 use super::memory::{NARROW_H2_WINDOW, SESSION_MEMORY};
 use crate::message::{self, Field, HeaderList};
 use crate::proxy::body::BufferedBody;
@@ -29,6 +29,8 @@ pub struct Request {
 pub(super) struct Options {
     pub lane: Lane,
     pub has_body: bool,
+    /// Whether the body is known to be too long to keep for another attempt.
+    pub has_long_body: bool,
     pub is_upgrade: bool,
     pub is_grpc: bool,
     /// Whether the caller has said that it takes trailers, and its protocol can carry them.
@@ -48,8 +50,12 @@ impl Request {
         lane: Lane,
         downstream: &D,
     ) -> Result<Self, ForwardError> {
+        let known_length = downstream
+            .declared_length()
+            .unwrap_or(body.as_ref().len() as u64);
         let options = Options {
             lane,
+            has_long_body: known_length > MAX_KEPT_FOR_RESEND as u64,
             has_body: !(downstream.is_body_done() && body.as_ref().is_empty()),
             is_upgrade: downstream.wants_upgrade(),
             is_grpc: request.is_grpc(),

@@ -113,7 +113,7 @@ impl server::Session for Session {
     fn get_retry_buffer(&self) -> Option<Bytes> {
         let mut exchange = self.exchange.lock();
         let bytes = exchange.upload.read_so_far();
-        if !exchange.attempts.may_resend() {
+        if !exchange.attempts.may_resend() && !exchange.shares_connection {
             exchange.upload.forget();
         }
         bytes
