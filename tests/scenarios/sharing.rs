@@ -76,7 +76,10 @@ fn the_networks_of_one_ipv6_site_lose_before_a_busier_address() {
 
 #[test]
 fn behind_a_trusted_proxy_the_heaviest_caller_loses_and_not_the_proxy() {
-    let site = Site::start("bounds.connections = 6\nserver.trusted_proxies = '127.0.0.1'");
+    // On one thread, a connection is the proxy's again before the next one is accepted.
+    let site = Site::start(
+        "bounds.connections = 6\nserver = { threads = 1, trusted_proxies = '127.0.0.1' }",
+    );
     let from = |caller| post("/", "ab").header("X-Forwarded-For", caller);
     let mut light = leave_unfinished(&site, &from("192.0.2.1"));
     let mut heavy = [(); 4].map(|()| leave_unfinished(&site, &from("192.0.2.2")));

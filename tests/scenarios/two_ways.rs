@@ -159,13 +159,14 @@ fn requests_share_an_http2_connection_and_callers_who_do_not_read_stall_no_other
 #[test]
 fn no_post_is_lost_or_repeated_when_an_http2_server_retires_its_connections() {
     let site = Site::start("");
-    let port = free_port();
+    let [port, probed_port] = [free_port(), free_port()];
     let settings = format!(
-        "server {{ listen 127.0.0.1:{port} http2; keepalive_requests 10; http2_max_concurrent_streams 5;
+        "server {{ listen 127.0.0.1:{probed_port}; return 204; }}
+         server {{ listen 127.0.0.1:{port} http2; keepalive_requests 10; http2_max_concurrent_streams 5;
            location / {{ proxy_pass {}; }} }}",
         site.upstream.url()
     );
-    let _nginx = Front::launch("nginx", tool(&["nginx"]), port, &settings);
+    let _nginx = Front::launch("nginx", tool(&["nginx"]), probed_port, &settings);
     site.reload(&format!(
         "upstreams.default.servers = 'h2c://127.0.0.1:{port}'"
     ));
