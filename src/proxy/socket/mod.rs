@@ -4,7 +4,7 @@ mod buffer;
 mod splice;
 
 pub use buffer::{Buffer, LARGE_BUFFER, MIN_STREAMING_READ, SMALL_BUFFER, free_spare_buffers};
-pub use splice::splice;
+pub use splice::{close_spare_pipe, splice};
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};

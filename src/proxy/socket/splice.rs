@@ -28,6 +28,11 @@ impl Pipe {
     }
 }
 
+/// Closes this thread's pipe. The next long body opens another.
+pub fn close_spare_pipe() {
+    PIPE.set(None);
+}
+
 /// Takes up to `max` bytes from `from`, and gives their number. Those that `to` does not take at once
 /// are added to `unsent`. It never waits.
 ///

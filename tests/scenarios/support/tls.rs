@@ -23,7 +23,8 @@ impl Authority {
 
     /// The certificate and its key, in one PEM text.
     pub fn issue(&self, name: &str) -> String {
-        let key = KeyPair::generate().unwrap();
+        // It is the usual curve. OpenSSL is several times slower on P-384, which would flatter tidegate.
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         CertificateParams::new([name.to_owned()])
             .unwrap()
             .signed_by(&key, &self.0)

@@ -70,7 +70,8 @@ impl ProxyHttp for Hooks {
         peer.options.h2_stream_window_size = Some(options.h2_window);
         // With room for all its streams' windows, a connection lets no slow caller stall the others.
         // A long body cannot be sent again if the server retires the connection, so it shares none.
-        let streams = if options.has_long_body {
+        // The number is part of the pool's key, so it must be the same for each request of a sign-in.
+        let streams = if options.has_long_body || options.lane != Lane::COMMON {
             1
         } else {
             MAX_H2_STREAMS
