@@ -61,7 +61,7 @@ pub(super) fn count(value: &Value) -> u64 {
 }
 
 /// The items of a list. Anything else has none.
-pub(super) fn items(value: &Value) -> &[Value] {
+pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 

@@ -19,6 +19,7 @@ mod usage;
 mod why;
 
 pub(crate) use fleet::{answer_forever, leave as leave_fleet};
+pub(crate) use merge::items;
 pub(crate) use node::Node;
 pub(crate) use serve::{respond, serve_http};
 

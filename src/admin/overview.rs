@@ -60,7 +60,9 @@ pub(super) async fn overview(node: &'static Node, route_filter: &str) -> Value {
     let clock = &node.proxy.clock;
     let summaries = ask_all(node, Question::Summary).await;
     let (routes, routes_matching) = routes_to_list(&gate, &summaries, route_filter);
-    let details = ask_for_details(node, &summaries, &routes).await;
+    let rankings = RANKINGS
+        .map(|(ranking, decisions)| rank(CALLERS.merge(summaries.rows(ranking)), decisions));
+    let details = ask_for_details(node, &summaries, &routes, &rankings).await;
 
     let of_each_node = |name: &str| -> Vec<_> {
         let bodies = summaries.list.iter().map(|answer| &answer.body);
@@ -92,8 +94,7 @@ pub(super) async fn overview(node: &'static Node, route_filter: &str) -> Value {
         status[own] = nodes[0][own].clone();
     }
     let whole_sums = CALLERS.merge(details.rows("callers"));
-    for (ranking, decisions) in RANKINGS {
-        let mut leaders = rank(CALLERS.merge(summaries.rows(ranking)), decisions);
+    for ((ranking, decisions), mut leaders) in RANKINGS.into_iter().zip(rankings) {
         for leader in &mut leaders {
             let is_same = |row: &&Value| CALLERS.key_of(row) == CALLERS.key_of(leader);
             if let Some(whole_sum) = whole_sums.iter().find(is_same) {
@@ -114,13 +115,17 @@ pub(super) async fn overview(node: &'static Node, route_filter: &str) -> Value {
 
 /// Asks the nodes that have given a summary. A node's lists leave out its quieter callers, who may be
 /// among the fleet's leaders, and list a refused caller only where it was refused.
-async fn ask_for_details(node: &'static Node, summaries: &Answers, routes: &[&Route]) -> Answers {
-    let mut callers = Vec::new();
-    if summaries.list.len() > 1 {
-        for (ranking, decisions) in RANKINGS {
-            callers.extend(rank(CALLERS.merge(summaries.rows(ranking)), decisions));
-        }
-    }
+async fn ask_for_details(
+    node: &'static Node,
+    summaries: &Answers,
+    routes: &[&Route],
+    rankings: &[Vec<Value>],
+) -> Answers {
+    let callers = if summaries.list.len() > 1 {
+        rankings.concat()
+    } else {
+        Vec::new()
+    };
     let routes = routes.iter().map(|route| route.name.clone()).collect();
     let nodes = summaries.list.iter().map(|answer| answer.node.clone());
     ask(

@@ -4,6 +4,7 @@
 //! must go through [`table`] or [`escape`].
 
 use super::table::{Facts, escape, table};
+use crate::admin::items;
 use crate::explain::Explanation;
 use crate::words::grouped;
 use serde_json::Value;
@@ -26,7 +27,7 @@ pub(super) fn usage(usage: &Value) -> String {
     }
     facts.add("caller", caller);
     facts.add("plan", optional(&usage["plan"]));
-    for other in array(&usage["other_rates"]) {
+    for other in items(&usage["other_rates"]) {
         facts.add(
             "other rate",
             format!(
@@ -71,7 +72,7 @@ pub(super) fn usage(usage: &Value) -> String {
         facts.add("more in", format!("{} s, at {time}", text(&usage["reset"])));
     }
     facts.add("credential", optional(&usage["credential"]));
-    for (position, address) in array(&usage["addresses"]).iter().enumerate() {
+    for (position, address) in items(&usage["addresses"]).iter().enumerate() {
         let state = match optional(&address["blocked_until"]) {
             _ if address["denied"] == true => " (denied)".into(),
             Some(end) => format!(" (blocked until {end})"),
@@ -99,7 +100,7 @@ pub(super) fn usage(usage: &Value) -> String {
 pub(super) fn fleet_gaps(fleet: &Value) -> String {
     let mut lines = Vec::new();
     lines.extend(optional(&fleet["error"]).map(|error| format!("THIS NODE ONLY: {error}")));
-    for node in array(&fleet["silent"]) {
+    for node in items(&fleet["silent"]) {
         lines.push(format!(
             "NO ANSWER: {}: {}",
             text(&node["name"]),
@@ -219,7 +220,7 @@ pub(super) fn section(
     right_aligned: &[usize],
     objects: &Value,
 ) -> String {
-    let objects = array(objects);
+    let objects = items(objects);
     if objects.is_empty() {
         return String::new();
     }
@@ -247,10 +248,6 @@ pub(super) fn text(value: &Value) -> String {
 
 pub(super) fn optional(value: &Value) -> Option<String> {
     (!value.is_null()).then(|| text(value))
-}
-
-pub(super) fn array(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// A caller's values, as `tidegate inspect` takes them. A limit with an empty `per` has none.

@@ -1,7 +1,8 @@
 //! Formats the screen of `tidegate top`.
 
-use super::show::{array, fleet_gaps, optional, section, text};
+use super::show::{fleet_gaps, optional, section, text};
 use super::table::escape;
+use crate::admin::items;
 use crate::words::counted;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -14,7 +15,7 @@ const RATE_SECONDS: usize = 5;
 pub(super) fn overview(status: &Value) -> String {
     let mut out = headline(status);
     out += &fleet_gaps(&status["fleet"]);
-    let nodes = array(&status["nodes"]);
+    let nodes = items(&status["nodes"]);
     for node in nodes {
         let prefix = match nodes.len() {
             1 => String::new(),
@@ -57,7 +58,7 @@ pub(super) fn overview(status: &Value) -> String {
         out += &section(title, &fields, &[2, 3], &status[ranking]);
     }
     out += &bans(status);
-    let has_local_block = array(&status["blocks"])
+    let has_local_block = items(&status["blocks"])
         .iter()
         .any(|block| block["node"].is_string());
     let fields = &["address", "until", "node"][..2 + usize::from(has_local_block)];
@@ -73,7 +74,7 @@ fn problems_of(node: &Value) -> Vec<String> {
     let reload_error = node["reload"]["error"].as_str().unwrap_or_default();
     let lines = reload_error.lines();
     let mut problems: Vec<_> = lines.map(|line| format!("NOT RELOADED: {line}")).collect();
-    for source in array(&node["sources"]) {
+    for source in items(&node["sources"]) {
         if let Some(error) = source["error"]
             .as_str()
             .and_then(|error| error.lines().next())
@@ -85,14 +86,14 @@ fn problems_of(node: &Value) -> Vec<String> {
         }
     }
     let needs_restart = &node["reload"]["needs_restart"];
-    if !array(needs_restart).is_empty() {
+    if !items(needs_restart).is_empty() {
         problems.push(format!("RESTART NEEDED: {}", text(needs_restart)));
     }
     problems
 }
 
 fn routes(status: &Value) -> String {
-    let listed = array(&status["routes"]);
+    let listed = items(&status["routes"]);
     let mut rows: Vec<_> = listed
         .iter()
         .map(|route| rates(&route["name"], route))
@@ -110,8 +111,8 @@ fn routes(status: &Value) -> String {
 
 fn failing_servers(status: &Value) -> String {
     let mut rows = Vec::new();
-    for upstream in array(&status["upstreams"]) {
-        for server in array(&upstream["servers"])
+    for upstream in items(&status["upstreams"]) {
+        for server in items(&upstream["servers"])
             .iter()
             .filter(|server| is_failing(server))
         {
@@ -132,7 +133,7 @@ fn is_failing(server: &Value) -> bool {
 }
 
 fn bans(status: &Value) -> String {
-    let listed = array(&status["bans"]);
+    let listed = items(&status["bans"]);
     let mut out = String::new();
     for (title, is_shadow) in [("banned", false), ("shadow would ban", true)] {
         let bans = listed.iter().filter(|ban| ban["shadow"] == is_shadow);
@@ -154,9 +155,9 @@ fn bans(status: &Value) -> String {
 }
 
 fn headline(status: &Value) -> String {
-    let servers: Vec<_> = array(&status["upstreams"])
+    let servers: Vec<_> = items(&status["upstreams"])
         .iter()
-        .flat_map(|upstream| array(&upstream["servers"]))
+        .flat_map(|upstream| items(&upstream["servers"]))
         .collect();
     let mut states = BTreeMap::<_, usize>::new();
     for server in servers {
@@ -191,7 +192,7 @@ fn headline(status: &Value) -> String {
 fn rates(name: &Value, traffic: &Value) -> Value {
     let seconds = [&traffic["allowed"], &traffic["refused"]]
         .into_iter()
-        .flat_map(array);
+        .flat_map(items);
     json!({
         "name": name,
         "allowed/s": recent_rate(&traffic["allowed"]),
@@ -202,7 +203,7 @@ fn rates(name: &Value, traffic: &Value) -> Value {
 
 /// The average of the last few counts, each of which covers one second.
 fn recent_rate(counts: &Value) -> String {
-    let newest = array(counts).iter().rev().take(RATE_SECONDS);
+    let newest = items(counts).iter().rev().take(RATE_SECONDS);
     let latest: Vec<_> = newest.filter_map(Value::as_u64).collect();
     let total: u64 = latest.iter().sum();
     format!("{:.1}", total as f64 / latest.len().max(1) as f64)

@@ -96,12 +96,7 @@ fn a_banned_mcp_caller_gets_tool_errors_and_keeps_its_session() {
 
 #[test]
 fn a_ban_and_its_reset_reach_every_node_with_the_documented_rights() {
-    let manual = std::fs::read_to_string(repository("docs/fleet.md")).unwrap();
-    let user = manual
-        .lines()
-        .find(|line| line.starts_with("user tidegate "))
-        .unwrap();
-    let mut redis = Redis::with(user);
+    let mut redis = Redis::with_documented_rights();
     let file = format!(
         "{}{}username = 'tidegate'\npassword = 'PASSWORD'",
         one_limit(&format!("{BANNING}\nper = 'key'\nshared = false")),

@@ -193,13 +193,7 @@ fn each_request_belongs_to_the_month_in_which_it_was_admitted() {
 
 #[test]
 fn a_fleet_s_usage_outlasts_an_outage_a_restart_within_it_and_an_empty_store() {
-    let manual = std::fs::read_to_string(repository("docs/fleet.md")).unwrap();
-    let mut redis = Redis::with(
-        manual
-            .lines()
-            .find(|line| line.starts_with("user tidegate "))
-            .unwrap(),
-    );
+    let mut redis = Redis::with_documented_rights();
     let store = redis.table() + "username = 'tidegate'\npassword = 'PASSWORD'";
     let mut nodes = nodes(2, &monthly(&store));
     spend(&nodes[0], "bob", 3);

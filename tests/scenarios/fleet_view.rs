@@ -29,12 +29,7 @@ fn from(address: &str) -> Request {
 
 #[test]
 fn top_adds_up_to_what_three_nodes_were_sent_with_only_the_manuals_permissions() {
-    let manual = std::fs::read_to_string(repository("docs/fleet.md")).unwrap();
-    let acl = manual
-        .lines()
-        .find(|line| line.starts_with("user tidegate"))
-        .unwrap();
-    let redis = Redis::with(acl);
+    let redis = Redis::with_documented_rights();
     let file = format!(
         "server.trusted_proxies = ['127.0.0.1']\n{}\n{}username = 'tidegate'\npassword.file = 'secret'",
         one_limit("rate = '40/h'"),

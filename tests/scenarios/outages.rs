@@ -271,13 +271,7 @@ fn one_stale_sentinel_is_outvoted() {
 
 #[test]
 fn the_rights_that_the_manual_lists_are_enough() {
-    let manual = std::fs::read_to_string(repository("docs/fleet.md")).unwrap();
-    let redis = Redis::with(
-        manual
-            .lines()
-            .find(|line| line.starts_with("user tidegate "))
-            .unwrap(),
-    );
+    let redis = Redis::with_documented_rights();
     let node = Site::start(&format!(
         "limits = {{ a.rate = '5/h', b.concurrent = 2 }}\nroutes = [{{ paths = '/**', limits = ['a', 'b'] }}]\n\
          {}username = 'tidegate'\npassword = 'PASSWORD'",

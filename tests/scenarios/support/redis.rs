@@ -1,6 +1,6 @@
 //! A real Redis or Valkey. `TEST_STORE=valkey` picks Valkey.
 
-use super::{Process, eventually, free_port, output, tool};
+use super::{Process, eventually, free_port, output, repository, tool};
 use std::path::Path;
 use std::process::Command;
 use tempfile::TempDir;
@@ -22,6 +22,17 @@ fn program(name: &str) -> String {
 impl Redis {
     pub fn start() -> Self {
         Self::with("")
+    }
+
+    /// It has the user `tidegate`, with the password and the permissions that the manual gives.
+    pub fn with_documented_rights() -> Self {
+        let manual = std::fs::read_to_string(repository("docs/fleet.md")).unwrap();
+        let mut lines = manual.lines();
+        Self::with(
+            lines
+                .find(|line| line.starts_with("user tidegate "))
+                .unwrap(),
+        )
     }
 
     /// `settings` are more lines for its file.
