@@ -45,10 +45,10 @@ fn its_own_log_of_a_sequential_run_gives_that_runs_verdicts() {
         "server = { access_log = 'access.log', trusted_proxies = ['127.0.0.2'], trusted_headers = 'x-tenant', limits = 'flood' }
          [limits]
          flood.rate = '90/min'
-         keys = { rate = '4/s', per = 'key', anonymous = '2/s', plans.pro = '6/s', cost_header = 'x-cost' }
+         keys = { rate = '8/2s', per = 'key', anonymous = '4/2s', plans.pro = '12/2s', cost_header = 'x-cost' }
          logins = { rate = '2/2s', count_status = [401] }
-         tools = { rate = '2/2s', algorithm = 'smooth', per = ['account', 'tool'] }
-         tenants = { rate = '3/s', per = 'header:x-tenant', when.header = 'x-bot' }
+         tools = { rate = '3/min', algorithm = 'smooth', per = ['account', 'tool'] }
+         tenants = { rate = '3/2s', per = 'header:x-tenant', when.header = 'x-bot' }
          [[routes]]
          paths = '/mcp'
          limits = ['keys', 'tools']
@@ -68,14 +68,18 @@ fn its_own_log_of_a_sequential_run_gives_that_runs_verdicts() {
         post("/mcp", format!("[{},{}]", call("big"), call("small"))),
         post("/mcp", message("ping")),
     ];
-    for _ in 0..200 {
+    for sent in 0..200 {
+        // A line has the time at which its request arrived, and the charge comes a little later. The
+        // requests go in bursts, so that no window ends between those two moments.
+        if sent > 0 && sent % 50 == 0 {
+            sleep(2100);
+        }
         let request = requests
             .choose(&mut random)
             .unwrap()
             .clone()
             .bearer(["bob", "cy", "wrong"].choose(&mut random).unwrap());
         site.send(&request.from(["127.0.0.2", "127.0.0.3"].choose(&mut random).unwrap()));
-        sleep(random.random_range(0..25));
     }
     let live = site.ask_json(&["top"]);
     site.stop();
