@@ -6,7 +6,7 @@ use super::counting::{ChargeOutcome, Counting};
 use super::forwarded_headers::RequestHeaders;
 use super::model_call::ModelCall;
 use super::replacements::{Replacements, without_credentials};
-use super::{Admitted, Replied, Screened, Ticket, Verdict};
+use super::{Admitted, Finding, Replied, Screened, Ticket};
 use crate::clock::Clock;
 use crate::config::Route;
 use crate::counter::Usage;
@@ -60,45 +60,53 @@ impl Screened {
     }
 
     /// Turns the request away. That costs the route's limits nothing.
-    pub fn reject(self, problem: &Problem, request: &Request, clock: &impl Clock) -> Replied {
-        self.ticket.reject(problem, request, clock)
+    pub fn reject(mut self, problem: &Problem, request: &Request, clock: &impl Clock) -> Replied {
+        let reply = self.ticket.reject(problem, request, clock);
+        Replied::new(self.ticket, reply)
     }
 
     /// Sends the request on to HTTPS on that port.
-    pub fn redirect(self, request: &Request, port: u16, clock: &impl Clock) -> Replied {
-        self.ticket.redirect(request, port, clock)
+    pub fn redirect(mut self, request: &Request, port: u16, clock: &impl Clock) -> Replied {
+        let reply = self.ticket.redirect(request, port, clock);
+        Replied::new(self.ticket, reply)
     }
 
     /// Charges the routes' limits, all or nothing. `body` is the whole body, if it was wanted.
     ///
-    /// It may wait for the store or for a `delay`. If it is dropped meanwhile, nothing stays charged.
-    pub async fn admit(self, request: &Request<'_>, body: &[u8], clock: &impl Clock) -> Verdict {
-        let mut ticket = self.ticket;
+    /// It may wait for the store or for a `delay`. If it is dropped meanwhile, nothing stays charged,
+    /// and [`Self::interrupt`] gives the reply.
+    pub async fn admit(
+        &mut self,
+        request: &Request<'_>,
+        body: &[u8],
+        clock: &impl Clock,
+    ) -> Finding<Self> {
+        let ticket = &mut *self.ticket;
         // A form's `_method` or a reload may have brought a guard since the request was screened.
         if ticket.has_changed_routes
             && let Some(obstacle) = ticket.obstacle(request)
         {
-            return Verdict::Reply(Box::pin(ticket.turn_away(obstacle, request, clock)).await);
+            return Finding::reply(Box::pin(ticket.turn_away(obstacle, request, clock)).await);
         }
         if ticket.route().usage {
-            return Verdict::Reply(Box::pin(ticket.reply_with_usage(request, clock)).await);
+            return Finding::reply(Box::pin(ticket.reply_with_usage(request, clock)).await);
         }
         let replying_route = ticket.replying_route();
         if ticket.route().upstream.is_none() && replying_route.is_none() && !ticket.is_check {
-            return Verdict::Reply(ticket.reject(&Problem::NO_ROUTE, request, clock));
+            return Finding::reply(ticket.reject(&Problem::NO_ROUTE, request, clock));
         }
         let parsed = match ticket.reads_calls().then(|| mcp::parse(body)).transpose() {
             Ok(parsed) => parsed,
-            Err(cause) => return Verdict::Reply(ticket.reject(&cause.into(), request, clock)),
+            Err(cause) => return Finding::reply(ticket.reject(&cause.into(), request, clock)),
         };
         if ticket.needs_values()
             && let Err(problem) = ticket.read_values(request, Some(body))
         {
-            return Verdict::Reply(ticket.reject(&problem, request, clock));
+            return Finding::reply(ticket.reject(&problem, request, clock));
         }
         let model_call = match ticket.read_call(request, body) {
             Ok(call) => call,
-            Err(problem) => return Verdict::Reply(ticket.reject(&problem, request, clock)),
+            Err(problem) => return Finding::reply(ticket.reject(&problem, request, clock)),
         };
         let calls = if ticket.is_check && !request.has_body && ticket.route().mcp.is_some() {
             Calls::Free
@@ -108,7 +116,7 @@ impl Screened {
         let first = ticket.charges.len();
         if let Err(problem) = ticket.draft_route_charges(request, calls, clock) {
             ticket.charges.truncate(first);
-            return Verdict::Reply(ticket.reject(&problem, request, clock));
+            return Finding::reply(ticket.reject(&problem, request, clock));
         }
 
         let delay = ticket.reply_route().delay;
@@ -135,7 +143,7 @@ impl Screened {
         ticket.record_decisions(first, outcome, request);
         if outcome != ChargeOutcome::Passes {
             ticket.model_call = model_call;
-            return Verdict::Reply(
+            return Finding::reply(
                 ticket
                     .refuse(outcome, request, parsed.as_ref(), clock)
                     .await,
@@ -146,7 +154,7 @@ impl Screened {
         }
         ticket.model_call = model_call;
         if let Some(route) = replying_route {
-            return Verdict::Reply(Box::pin(ticket.reply_as(route, request, clock)).await);
+            return Finding::reply(Box::pin(ticket.reply_as(route, request, clock)).await);
         }
         ticket.record_outcome(ticket.outcome_of_passing());
         if ticket.gate.policy.has_guards && ticket.gets_secret() {
@@ -156,7 +164,7 @@ impl Screened {
                 ticket.routing.target = Some(cleaned);
             }
         }
-        Verdict::Forward(Admitted { ticket })
+        Finding::PASSES
     }
 }
 

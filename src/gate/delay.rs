@@ -2,10 +2,10 @@
 //!
 //! A held request has been charged nothing, so a caller who hangs up loses nothing.
 
+use super::Gate;
 use super::charge::{Charge, Decision};
 use super::counter_key::Subject;
 use super::counting::ChargeOutcome;
-use super::{Core, Gate};
 use crate::clock::{Clock, MILLISECOND, MonoTime, SECOND, Span};
 use crate::counter::{Algorithm, Key, NEVER};
 use crate::lock;
@@ -26,8 +26,6 @@ const NANOSECOND: Span = Span::from_nanos(1);
 pub(super) struct Queues {
     by_counter: Mutex<RapidHashMap<Key, Queue>>,
     held: AtomicUsize,
-    /// Set once a shutdown can wait for the held requests no longer.
-    closed: tokio::sync::SetOnce<()>,
 }
 
 #[derive(Default)]
@@ -89,18 +87,6 @@ impl Drop for QueueSlot<'_> {
     }
 }
 
-impl Core {
-    /// Makes each request that `delay` holds, now or later, reply that the server is stopping.
-    pub fn end_holds(&self) {
-        let _ = self.queues.closed.set(());
-    }
-
-    /// Whether `delay` holds any request.
-    pub fn holds_requests(&self) -> bool {
-        self.queues.held.load(Relaxed) > 0
-    }
-}
-
 impl Gate {
     /// Like [`Self::charge_what_fits`], but waits for up to `delay` if the charges will fit by then.
     pub(super) async fn charge_within(
@@ -139,7 +125,6 @@ impl Gate {
         }
         let _turn = tokio::select! {
             biased;
-            _ = queues.closed.wait() => return stop_holding(charges),
             turn = slot.turn.lock() => turn,
             // The block keeps a virtual clock from advancing unless this branch is polled.
             () = async { clock.sleep(delay + TIMER_SLACK).await } => {
@@ -163,11 +148,7 @@ impl Gate {
             if outcome != ChargeOutcome::Refused || *now + wait > deadline + TIMER_SLACK {
                 return outcome;
             }
-            tokio::select! {
-                biased;
-                _ = queues.closed.wait() => return stop_holding(charges),
-                () = clock.sleep(wait) => {}
-            }
+            clock.sleep(wait).await;
         }
     }
 
@@ -186,14 +167,6 @@ impl Gate {
             .max()
             .unwrap_or(Span::ZERO)
     }
-}
-
-/// No limit has refused a request that a shutdown ends, so it earns no strike and names no limit.
-fn stop_holding(charges: &mut [Charge]) -> ChargeOutcome {
-    for charge in charges {
-        charge.decision = Decision::Read;
-    }
-    ChargeOutcome::Stopping
 }
 
 /// How long until a charge fits, once the requests ahead of it have been charged.

@@ -1,10 +1,10 @@
 //! Noting why a request failed, and giving its caller an id to ask about.
 
-use super::{Replied, Ticket};
+use super::Ticket;
 use crate::clock::Clock;
 use crate::message::HeaderSink;
 use crate::observe::Failure;
-use crate::reply::{Cause, Problem};
+use crate::reply::{Cause, Problem, Reply};
 
 /// Carries the id of a failed request on a route that has no `request_id_header`. The body may not:
 /// it can be the upstream's or the operator's, and HEAD and gRPC have none.
@@ -33,16 +33,10 @@ impl Ticket {
     }
 
     /// Ends the request with the default reply to a problem.
-    pub(super) fn reply_to_problem(
-        mut self: Box<Self>,
-        problem: &Problem,
-        clock: &impl Clock,
-    ) -> Replied {
+    pub(super) fn reply_to_problem(&mut self, problem: &Problem, clock: &impl Clock) -> Reply {
         self.note_problem(problem);
-        let reply = self
-            .limit_headers(clock)
-            .problem(problem, problem.retry_after());
-        Replied::new(self, reply)
+        self.limit_headers(clock)
+            .problem(problem, problem.retry_after())
     }
 
     #[inline(always)]

@@ -3,16 +3,16 @@
 //! It fails closed. A request needs a credential if any of the routes that it may reach requires one,
 //! whatever else is true of its caller.
 
+use super::Ticket;
 use super::charge::Charge;
 use super::cost::Calls;
 use super::counting::{ChargeOutcome, undo};
-use super::{Replied, Ticket};
 use crate::caller::{AnonymousReason, Source};
 use crate::clock::{Clock, SECOND, Span};
 use crate::config::{Per, Route};
 use crate::message::{MethodOverrides, Request};
 use crate::observe::{Outcome, Reason};
-use crate::reply::{Cause, Problem};
+use crate::reply::{Cause, Problem, Reply};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 const UNSAFE_IN_QUOTES: &AsciiSet = &CONTROLS.add(b'"').add(b'\\').add(b' ');
@@ -72,28 +72,23 @@ impl Ticket {
     }
 
     pub(super) async fn turn_away(
-        mut self: Box<Self>,
+        &mut self,
         obstacle: Obstacle,
         request: &Request<'_>,
         clock: &impl Clock,
-    ) -> Replied {
+    ) -> Reply {
         match obstacle {
             Obstacle::Trace => self.reject(&Problem::NO_TRACE, request, clock),
             Obstacle::StrayPath => self.reject(&Problem::AMBIGUOUS_PATH, request, clock),
             Obstacle::Stranger => self.turn_stranger_away(request, clock).await,
             Obstacle::Preflight => {
                 self.begin_reply(Outcome::Uncounted);
-                let reply = self.limit_headers(clock).preflight(request);
-                Replied::new(self, reply)
+                self.limit_headers(clock).preflight(request)
             }
         }
     }
 
-    async fn turn_stranger_away(
-        mut self: Box<Self>,
-        request: &Request<'_>,
-        clock: &impl Clock,
-    ) -> Replied {
+    async fn turn_stranger_away(&mut self, request: &Request<'_>, clock: &impl Clock) -> Reply {
         self.refund_shared_charges();
         let reason = self.caller().identity.as_ref().err().copied();
         let awaits_keys = self.gate.policy.credentials.awaits_keys;
@@ -122,13 +117,12 @@ impl Ticket {
         self.record_reason(|| Reason::Unauthorized);
         let route = self.guarded_route().unwrap_or(self.route());
         let challenge = self.challenge(route, request, &problem);
-        let reply = self.limit_headers(clock).unauthorized(
+        self.limit_headers(clock).unauthorized(
             route.unauthorized.as_deref(),
             problem,
             &challenge,
             request.target,
-        );
-        Replied::new(self, reply)
+        )
     }
 
     /// Gives back what `server.limits` took from counters that others share.

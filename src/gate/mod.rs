@@ -1,8 +1,8 @@
 //! The gate decides: it takes a view of a request, and gives a [`Verdict`].
 //!
 //! It owns no socket and reads no clock of its own, so `run`, `explain` and `replay` all use it.
-//! A request has one [`Ticket`], which passes through these stages. Each stage is a type, and each
-//! step consumes it, so the steps cannot run out of order.
+//! A request has one [`Ticket`], which passes through these stages. Each stage is a type, which only
+//! the step before it can give, so the steps cannot run out of order.
 //!
 //! | Stage | Next step | That step |
 //! |---|---|---|
@@ -55,7 +55,7 @@ mod values;
 pub use charge::{Charge, Decision};
 pub use model_call::ModelCall;
 pub use naming::{CounterQuery, InspectError, NamedCounter};
-pub use stages::{Admitted, Planned, Replied, Screened, Settled, Verdict};
+pub use stages::{Admitted, Finding, Planned, Replied, Screened, Settled, Verdict};
 pub use ticket::Ticket;
 
 use crate::billing::Billing;

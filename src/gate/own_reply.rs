@@ -1,12 +1,12 @@
 //! A route's `reply`: tidegate responds itself, and forwards nothing.
 
-use super::{Replied, Ticket};
+use super::Ticket;
 use crate::clock::{Clock, SECOND};
 use crate::config::Route;
 use crate::index::RouteIndex;
 use crate::message::Request;
 use crate::observe::{Outcome, Reason};
-use crate::reply::CustomReply;
+use crate::reply::{CustomReply, Reply};
 
 /// Whether it turns a request away, and does not serve it.
 fn is_refusal(reply: &CustomReply) -> bool {
@@ -34,11 +34,11 @@ impl Ticket {
 
     /// Call it once the request has passed its limits.
     pub(super) async fn reply_as(
-        mut self: Box<Self>,
+        &mut self,
         route: RouteIndex,
         request: &Request<'_>,
         clock: &impl Clock,
-    ) -> Replied {
+    ) -> Reply {
         let gate = self.gate.clone();
         let custom = gate.policy.routes[route]
             .reply
@@ -53,7 +53,6 @@ impl Ticket {
         } else {
             self.begin_reply(self.outcome_of_passing());
         }
-        let reply = self.limit_headers(clock).of_route(custom, request.target);
-        Replied::new(self, reply)
+        self.limit_headers(clock).of_route(custom, request.target)
     }
 }

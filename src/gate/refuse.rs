@@ -29,18 +29,19 @@ impl Gate {
         if problem.cause.is_some() && ticket.gate.services.log.is_some() {
             ticket.record.log = Some(LogEntry::of_unread(clock.wall()));
         }
-        ticket.reply_to_problem(problem, clock).into_reply()
+        let reply = ticket.reply_to_problem(problem, clock);
+        Replied::new(ticket, reply).into_reply()
     }
 }
 
 impl Ticket {
     /// The reply to a request that cannot be counted or forwarded. It costs the route's limits nothing.
     pub(super) fn reject(
-        mut self: Box<Self>,
+        &mut self,
         problem: &Problem,
         request: &Request,
         clock: &impl Clock,
-    ) -> Replied {
+    ) -> Reply {
         self.read_counters(request, Calls::Free, clock);
         let is_unmatched = *problem == Problem::NO_ROUTE;
         self.begin_reply(if is_unmatched {
@@ -51,12 +52,26 @@ impl Ticket {
         self.reply_to_problem(problem, clock)
     }
 
-    pub(super) fn redirect(
-        mut self: Box<Self>,
+    /// The reply to a request that is ended while a step of the gate waits.
+    #[cold]
+    pub(super) fn interrupt(
+        &mut self,
+        problem: &Problem,
         request: &Request,
-        port: u16,
         clock: &impl Clock,
-    ) -> Replied {
+    ) -> Reply {
+        self.now = clock.now();
+        // A refusal that was being held back has been counted already.
+        if self.record.outcome.is_some() {
+            return self.reply_to_problem(problem, clock);
+        }
+        // The step has left its charges undecided, so the counters are read afresh.
+        self.free_slots();
+        self.charges.clear();
+        self.reject(problem, request, clock)
+    }
+
+    pub(super) fn redirect(&mut self, request: &Request, port: u16, clock: &impl Clock) -> Reply {
         let host = HostName::without_port(request.host);
         if host.is_empty() {
             return self.reject(
@@ -67,14 +82,12 @@ impl Ticket {
         }
         self.read_counters(request, Calls::Free, clock);
         self.begin_reply(Outcome::Uncounted);
-        let reply = self
-            .limit_headers(clock)
-            .redirect(host, port, request.target);
-        Replied::new(self, reply)
+        self.limit_headers(clock)
+            .redirect(host, port, request.target)
     }
 
     /// The reply to an address that is in `deny`, or is blocked.
-    pub(super) async fn deny(mut self: Box<Self>, clock: &impl Clock) -> Replied {
+    pub(super) async fn deny(&mut self, clock: &impl Clock) -> Reply {
         self.begin_refusal(Outcome::Refused, NEVER, clock).await;
         self.record_reason(|| Reason::Denied);
         self.reply_to_problem(&Problem::DENIED, clock)
@@ -82,16 +95,12 @@ impl Ticket {
 
     /// The reply to a request whose charges did not pass. `body` holds its MCP calls, if it has any.
     pub(super) async fn refuse(
-        mut self: Box<Self>,
+        &mut self,
         outcome: ChargeOutcome,
         request: &Request<'_>,
         body: Option<&Body<'_>>,
         clock: &impl Clock,
-    ) -> Replied {
-        if outcome == ChargeOutcome::Stopping {
-            self.begin_reply(Outcome::Invalid);
-            return self.reply_to_problem(&Problem::STOPPING, clock);
-        }
+    ) -> Reply {
         if self.gate.has_meters {
             self.gate
                 .announce_refusals(&self.charges, self.subject(request), clock);
@@ -115,16 +124,15 @@ impl Ticket {
             _ => self.refused_by().map_or(SECOND, |charge| charge.wait),
         };
         self.begin_refusal(Outcome::Refused, wait, clock).await;
-        let reply = match (outcome, self.refused_by()) {
+        match (outcome, self.refused_by()) {
             (ChargeOutcome::Refused, Some(charge)) => self.refusal(charge, request, body, clock),
             (ChargeOutcome::TooManyCounters(wait), _) => {
                 let retry_after = (wait != NEVER).then(|| wait.seconds());
                 let problem = Bound::CountersPerCaller.into();
                 self.limit_headers(clock).problem(&problem, retry_after)
             }
-            _ => return self.reply_to_problem(&Problem::NO_STORE, clock),
-        };
-        Replied::new(self, reply)
+            _ => self.reply_to_problem(&Problem::NO_STORE, clock),
+        }
     }
 
     /// Counts the outcome. Every reply also gets a request id, so that the caller has something to quote.

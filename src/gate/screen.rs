@@ -4,7 +4,7 @@
 
 use super::charge::Charge;
 use super::counting::{ChargeOutcome, Counting};
-use super::{Gate, Planned, Replied, Screened, Ticket};
+use super::{Finding, Gate, Planned, Ticket};
 use crate::address::Address;
 use crate::caller::AnonymousReason;
 use crate::clock::{Clock, Span};
@@ -15,24 +15,17 @@ use crate::reply::Problem;
 
 impl Planned {
     /// Applies `deny`, blocks and `server.limits`, checks tokens, and rejects what cannot be counted.
-    pub async fn screen(
-        self,
-        request: &Request<'_>,
-        clock: &impl Clock,
-    ) -> Result<Screened, Replied> {
-        let Self {
-            mut ticket,
-            mut problem,
-        } = self;
+    pub async fn screen(&mut self, request: &Request<'_>, clock: &impl Clock) -> Finding<Self> {
+        let Self { ticket, problem } = self;
         if ticket.gate.denies(ticket.caller().address, clock) {
-            return Err(Box::pin(ticket.deny(clock)).await);
+            return Finding::reply(Box::pin(ticket.deny(clock)).await);
         }
         ticket.warn_of_proxy_errors(request);
         if !ticket.gate.policy.server.limits.is_empty() && !ticket.is_exempt() {
             let outcome = ticket.charge_server_limits(request, clock).await;
             if outcome != ChargeOutcome::Passes {
                 ticket.read_counters(request, ticket.calls(None, None), clock);
-                return Err(ticket.refuse(outcome, request, None, clock).await);
+                return Finding::reply(ticket.refuse(outcome, request, None, clock).await);
             }
         }
         if ticket.callers.needs_lookup && ticket.needs_identity() && ticket.may_check_tokens() {
@@ -40,43 +33,38 @@ impl Planned {
             ticket.now = clock.now();
         }
         if ticket.gate.policy.routes_by_identity {
-            problem = problem.or(ticket.find_routes_again(request));
+            *problem = problem.take().or(ticket.find_routes_again(request));
         }
         if ticket.route().trust_upstream && !ticket.is_check {
             ticket.recall_proven(request);
         }
         ticket.report_rejected_credential();
         if let Some(problem) = problem {
-            return Err(ticket.reject(&problem, request, clock));
+            return Finding::reply(ticket.reject(problem, request, clock));
         }
         if let Some(obstacle) = ticket.obstacle(request) {
-            return Err(Box::pin(ticket.turn_away(obstacle, request, clock)).await);
+            return Finding::reply(Box::pin(ticket.turn_away(obstacle, request, clock)).await);
         }
         if ticket.has_foreign_origin(request) {
-            return Err(ticket.reject(&Problem::FOREIGN_ORIGIN, request, clock));
+            return Finding::reply(ticket.reject(&Problem::FOREIGN_ORIGIN, request, clock));
         }
         if ticket.reads_calls()
             && let Err(cause) = mcp::check_head(request)
         {
-            return Err(ticket.reject(&cause.into(), request, clock));
+            return Finding::reply(ticket.reject(&cause.into(), request, clock));
         }
         if ticket.llm_route().is_some()
             && let Err(problem) = Ticket::check_call_head(request)
         {
-            return Err(ticket.reject(&problem, request, clock));
+            return Finding::reply(ticket.reject(&problem, request, clock));
         }
         if ticket.needs_values()
             && ticket.reads_fields()
             && let Err(cause) = mcp::check_encoding(request)
         {
-            return Err(ticket.reject(&cause.into(), request, clock));
+            return Finding::reply(ticket.reject(&cause.into(), request, clock));
         }
-        Ok(Screened { ticket })
-    }
-
-    /// Turns the request away before any check. That costs no limit anything.
-    pub fn reject(self, problem: &Problem, request: &Request, clock: &impl Clock) -> Replied {
-        self.ticket.reject(problem, request, clock)
+        Finding::PASSES
     }
 }
 

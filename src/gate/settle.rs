@@ -69,7 +69,8 @@ impl Admitted {
         ticket.context.ensure_request_id();
         ticket.now = clock.now();
         ticket.end_model_call(false, clock);
-        ticket.reply_to_problem(problem, clock)
+        let reply = ticket.reply_to_problem(problem, clock);
+        Replied::new(ticket, reply)
     }
 
     /// Ends a request that could not be sent at all. It costs the route's limits nothing.

@@ -6,6 +6,7 @@ use super::Ticket;
 use crate::clock::Clock;
 use crate::message::Request;
 use crate::reply::{Cause, Problem, Reply};
+use std::marker::PhantomData;
 use std::ops::Deref;
 
 /// What the gate has decided about a request.
@@ -45,6 +46,29 @@ pub struct Replied {
     reply: Reply,
 }
 
+/// The result of a step that may wait. The stage's `conclude` turns it into the next stage.
+///
+/// Such a step only borrows its stage, so that a request keeps its ticket if the wait is cut short.
+#[must_use]
+pub struct Finding<Stage> {
+    reply: Option<Reply>,
+    stage: PhantomData<Stage>,
+}
+
+impl<Stage> Finding<Stage> {
+    pub(super) const PASSES: Self = Self {
+        reply: None,
+        stage: PhantomData,
+    };
+
+    pub(super) fn reply(reply: Reply) -> Self {
+        Self {
+            reply: Some(reply),
+            stage: PhantomData,
+        }
+    }
+}
+
 macro_rules! deref_to_ticket {
     ($($stage:ident),*) => {
         $(impl Deref for $stage {
@@ -81,22 +105,70 @@ impl Verdict {
 }
 
 impl Planned {
-    /// Screens and admits a request whose whole body is at hand, or a check.
-    pub async fn decide(self, request: &Request<'_>, body: &[u8], clock: &impl Clock) -> Verdict {
-        match self.screen(request, clock).await {
-            Ok(mut screened) => {
-                // A check has none of the body, which may hold a `_method` all the same.
-                let is_whole = !screened.is_check;
-                if request.has_body
-                    && screened.wants_form()
-                    && let Err(problem) = screened.read_form(request, body, is_whole)
-                {
-                    return Verdict::Reply(screened.reject(&problem, request, clock));
-                }
-                screened.admit(request, body, clock).await
-            }
-            Err(replied) => Verdict::Reply(replied),
+    /// The stage that follows [`Self::screen`].
+    #[inline(always)]
+    pub fn conclude(self, finding: Finding<Self>) -> Result<Screened, Replied> {
+        let ticket = self.ticket;
+        match finding.reply {
+            None => Ok(Screened { ticket }),
+            Some(reply) => Err(Replied::new(ticket, reply)),
         }
+    }
+
+    /// The finding of a [`Self::screen`] that was dropped while it waited.
+    pub fn interrupt(
+        &mut self,
+        problem: &Problem,
+        request: &Request,
+        clock: &impl Clock,
+    ) -> Finding<Self> {
+        Finding::reply(self.ticket.interrupt(problem, request, clock))
+    }
+
+    /// Screens and admits a request whose whole body is at hand, or a check.
+    pub async fn decide(
+        mut self,
+        request: &Request<'_>,
+        body: &[u8],
+        clock: &impl Clock,
+    ) -> Verdict {
+        let finding = self.screen(request, clock).await;
+        let mut screened = match self.conclude(finding) {
+            Ok(screened) => screened,
+            Err(replied) => return Verdict::Reply(replied),
+        };
+        // A check has none of the body, which may hold a `_method` all the same.
+        let is_whole = !screened.is_check;
+        if request.has_body
+            && screened.wants_form()
+            && let Err(problem) = screened.read_form(request, body, is_whole)
+        {
+            return Verdict::Reply(screened.reject(&problem, request, clock));
+        }
+        let finding = screened.admit(request, body, clock).await;
+        screened.conclude(finding)
+    }
+}
+
+impl Screened {
+    /// The verdict that follows [`Self::admit`].
+    #[inline(always)]
+    pub fn conclude(self, finding: Finding<Self>) -> Verdict {
+        let ticket = self.ticket;
+        match finding.reply {
+            None => Verdict::Forward(Admitted { ticket }),
+            Some(reply) => Verdict::Reply(Replied::new(ticket, reply)),
+        }
+    }
+
+    /// The finding of a [`Self::admit`] that was dropped while it waited.
+    pub fn interrupt(
+        &mut self,
+        problem: &Problem,
+        request: &Request,
+        clock: &impl Clock,
+    ) -> Finding<Self> {
+        Finding::reply(self.ticket.interrupt(problem, request, clock))
     }
 }
 

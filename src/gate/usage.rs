@@ -1,12 +1,12 @@
 //! Reading a caller's usage without spending: for a `usage` route, `inspect` and `explain`.
 
 use super::cost::Calls;
-use super::{Charge, Replied, Ticket};
+use super::{Charge, Ticket};
 use crate::clock::{Clock, Span};
 use crate::config::{Allowance, Basis, Filter, Limit, Per};
 use crate::message::{HeaderSink, Name, Request};
 use crate::observe::{CounterLabel, History, Outcome, timestamp};
-use crate::reply::LimitUsage;
+use crate::reply::{LimitUsage, Reply};
 use serde::Serialize;
 
 /// One caller under one limit. Users' programs read it as JSON.
@@ -25,10 +25,10 @@ pub(super) struct Inspection<'a> {
 impl Ticket {
     /// The reply of a `usage` route.
     pub(super) async fn reply_with_usage(
-        mut self: Box<Self>,
+        &mut self,
         request: &Request<'_>,
         clock: &impl Clock,
-    ) -> Replied {
+    ) -> Reply {
         let first = self.charges.len();
         self.read_counters(request, Calls::Free, clock);
         // The costs are zero, so this only fetches the store's figures.
@@ -85,7 +85,7 @@ impl Ticket {
         {
             reply.headers.add(Name::AllowHeaders, asked_for);
         }
-        Replied::new(self, reply)
+        reply
     }
 
     pub(super) fn inspection(

@@ -35,13 +35,17 @@ impl Handler for GateHandler {
             let reply = Box::pin(self.check(&live, asker, request, downstream)).await?;
             return Err(NotForwarded::Reply(reply));
         }
-        let planned = live.gate.clone().plan(request, clock);
+        let mut planned = live.gate.clone().plan(request, clock);
         begin(&planned, connection, downstream);
-        let screened = {
+        let finding = {
             let screening = pin!(planned.screen(request, clock));
             in_gate(screening, downstream, Waiting::Briefly).await
         };
-        let mut screened = screened.map_err(|gone| self.reply_if_dropped(gone, request))??;
+        let finding = match finding {
+            Ok(finding) => finding,
+            Err(gone) => planned.interrupt(&problem_of(gone)?, request, clock),
+        };
+        let mut screened = planned.conclude(finding)?;
         // A reload may have come while a token was checked.
         if !proxy.is_in_force(&live) {
             live = proxy.live();
@@ -74,12 +78,15 @@ impl Handler for GateHandler {
         } else {
             Waiting::Briefly
         };
-        let verdict = {
+        let finding = {
             let admitting = pin!(screened.admit(request, body.as_ref(), clock));
             in_gate(admitting, downstream, waiting).await
         };
-        let verdict = verdict.map_err(|gone| self.reply_if_dropped(gone, request))?;
-        let mut admitted = match verdict {
+        let finding = match finding {
+            Ok(finding) => finding,
+            Err(gone) => screened.interrupt(&problem_of(gone)?, request, clock),
+        };
+        let mut admitted = match screened.conclude(finding) {
             Verdict::Forward(admitted) => admitted,
             Verdict::Reply(replied) => return Err(replied.into()),
         };
@@ -144,18 +151,15 @@ impl GateHandler {
             },
         )
     }
+}
 
-    /// A request that a bound or a shutdown has ended within the gate has lost its ticket, so it gets another.
-    #[cold]
-    fn reply_if_dropped(self, gone: CallerGone, request: &Request) -> NotForwarded {
-        let problem = match gone {
-            CallerGone::Dropped(bound) => bound.into(),
-            _ if gone.is_shutdown() => Problem::STOPPING,
-            _ => return gone.into(),
-        };
-        let clock = &self.0.clock;
-        let planned = self.0.live().gate.clone().plan(request, clock);
-        planned.reject(&problem, request, clock).into()
+/// What a caller is told when a bound or a shutdown ends its request. One that has left is told nothing.
+#[cold]
+fn problem_of(gone: CallerGone) -> Result<Problem, CallerGone> {
+    match gone {
+        CallerGone::Dropped(bound) => Ok(bound.into()),
+        _ if gone.is_shutdown() => Ok(Problem::STOPPING),
+        _ => Err(gone),
     }
 }
 

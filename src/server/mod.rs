@@ -288,7 +288,6 @@ fn notify_systemd(states: &[NotifyState]) {
 /// gives open connections `shutdown.grace` to finish.
 async fn drain(node: &Node, workers: &Workers) {
     let policy = node.proxy.live().gate.policy.clone();
-    let core = node.proxy.live().gate.core.clone();
     node.stop_being_ready();
     notify_systemd(&[NotifyState::Stopping]);
     tracing::info!("stopping");
@@ -308,23 +307,10 @@ async fn drain(node: &Node, workers: &Workers) {
             "closing {} connections that outlasted `shutdown.grace`",
             node.proxy.connections()
         );
-        end_holds(&core).await;
         // A call of a model gives back its reservation as it ends.
         workers.abort();
         let _ = timeout(FINAL_FLUSH_TIMEOUT, drained()).await;
     }
-}
-
-/// Lets the held requests reply under their own tickets. An abort would drop those, and each would
-/// be logged once without a status and once more with its reply.
-async fn end_holds(core: &Core) {
-    core.end_holds();
-    let ended = async {
-        while core.holds_requests() {
-            sleep(Duration::from_millis(5)).await;
-        }
-    };
-    let _ = timeout(FINAL_FLUSH_TIMEOUT, ended).await;
 }
 
 /// Flushes the store's queue and the access log, and saves whatever the next process will need.

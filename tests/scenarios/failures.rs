@@ -313,18 +313,24 @@ fn a_server_without_a_health_check_is_never_called_healthy() {
 }
 
 #[test]
-fn a_held_request_that_a_shutdown_ends_is_logged_once() {
+fn a_held_request_that_a_bound_or_a_shutdown_ends_is_logged_once() {
     let mut site = Site::start(&format!(
-        "server.access_log = 'access.log'\nserver.shutdown.grace = '100ms'\n{}delay = '4min'",
+        "server.access_log = 'access.log'
+         server.shutdown.grace = '100ms'
+         bounds = {{ connections = 3, connections_per_address = 3 }}
+         {}delay = '4min'",
         one_limit("rate = '1/min'")
     ));
     assert_eq!(site.get("/first").status, 200);
-    // One waits for the allowance, and the other for its turn.
-    let mut clients = [site.connect(), site.connect()];
+    site.wait_for_metric("connections", 0);
+    // One waits for the allowance, and the others for their turn.
+    let mut clients = [site.connect(), site.connect(), site.connect()];
     for client in &mut clients {
         client.write(get("/held").bytes());
     }
-    sleep(300);
+    sleep(500);
+    // The newcomer's connection takes the place of one of them.
+    assert_eq!(site.send(&get("/other").from("127.0.0.2")).status, 200);
     site.stop();
     for client in &mut clients {
         assert_eq!(client.response().status, 503);
@@ -334,7 +340,8 @@ fn a_held_request_that_a_shutdown_ends_is_logged_once() {
     let lines: Vec<Value> = held
         .map(|line| serde_json::from_str(line).unwrap())
         .collect();
-    assert_eq!(lines.len(), 2, "{log}");
+    let causes: Vec<_> = lines.iter().map(|line| &line["cause"]).collect();
+    assert_eq!(causes, ["bound", "shutdown", "shutdown"], "{log}");
     for line in lines {
         assert!(line["status"] == 503 && line["limit"].is_null(), "{line}");
     }

@@ -73,9 +73,10 @@ fn an_office_behind_one_address_keeps_its_connections_streams_and_downloads() {
 fn an_address_with_too_many_idle_connections_loses_old_ones_and_no_request() {
     raise_descriptor_limit();
     let site = Site::before(streaming_upstream(), "bounds.memory_per_address = '4MiB'");
-    let _old = open_many(&site, 900, |_| get("/1"), "x");
+    let _old = open_many(&site, 980, |_| get("/1"), "x");
     sleep(1100);
-    let mut new = open_many(&site, 400, |_| get("/1"), "x");
+    // These are few, so that none has been idle for a second by the time that it is used again.
+    let mut new = open_many(&site, 60, |_| get("/1"), "x");
     assert!(
         new.iter_mut()
             .all(|client| client.send(&get("/1")).status == 200)

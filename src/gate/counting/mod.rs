@@ -22,8 +22,6 @@ pub(super) enum ChargeOutcome {
     Uncountable,
     /// The caller may open no more counters for this long.
     TooManyCounters(Span),
-    /// A shutdown came while `delay` held the request.
-    Stopping,
 }
 
 /// A place where counts are kept.

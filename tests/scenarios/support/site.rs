@@ -45,17 +45,11 @@ pub fn tidegate() -> Command {
 
 /// The binary, with a wall clock that starts at this time in UTC.
 pub fn tidegate_at(time: &str) -> Command {
-    // Without the `faketime` command in between, the process that the test ends is tidegate itself.
-    let library = output(&mut tool(&[
-        "faketime",
-        "-m",
-        "now",
-        "printenv",
-        "LD_PRELOAD",
-    ]));
+    // The `faketime` command would stand between the test and tidegate, so its library is loaded
+    // directly. The dynamic loader expands `$LIB`.
     let mut command = tidegate();
     command
-        .env("LD_PRELOAD", library.trim())
+        .env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1")
         .env("FAKETIME", format!("@{time}"))
         .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
         .env("TZ", "UTC");
