@@ -1,25 +1,18 @@
 //! Waiting with a time limit. A wait also ends when the operator blocks the caller, or when the
 //! task's claim is evicted.
-//!
-//! A task keeps one timer for its whole life, and moves it only when a deadline comes sooner than
-//! the timer is set for. So a request on a busy connection touches no timer at all.
 
 use super::ledger::Claim;
 use super::live::Proxy;
+use super::timer::{self, Timer};
 use crate::address::Address;
 use crate::clock::{Clock, MonoTime, Span, SystemClock};
 use crate::reply::Bound;
-use slab::Slab;
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
-use std::task::{Context, Poll, Waker};
-use tokio::time::Sleep;
+use std::task::{Context, Poll};
 
 thread_local! {
-    /// The tasks of this thread that have had to wait.
-    static WAKERS: RefCell<Slab<Waker>> = const { RefCell::new(Slab::new()) };
-    /// How often they have all been woken.
+    /// How often all of this thread's tasks have been woken.
     static WAKE_UPS: Cell<u64> = const { Cell::new(0) };
     static IS_DRAINING: Cell<bool> = const { Cell::new(false) };
     static IS_ABORTING: Cell<bool> = const { Cell::new(false) };
@@ -28,11 +21,7 @@ thread_local! {
 /// Makes each of this thread's tasks look again at its deadline and at the blocks.
 pub fn wake_all() {
     WAKE_UPS.set(WAKE_UPS.get() + 1);
-    WAKERS.with_borrow(|wakers| {
-        for (_, waker) in wakers {
-            waker.wake_by_ref();
-        }
-    });
+    timer::wake_all();
 }
 
 /// Tells this thread's connections that tidegate is stopping.
@@ -73,16 +62,8 @@ pub struct Deadline {
     pub claim: Claim,
     /// The caller of the request in hand, or between requests an untrusted peer.
     pub caller: Option<Address>,
-    /// It is made at the first wait.
-    timer: Option<Timer>,
+    timer: Timer,
     wake_ups_seen: u64,
-}
-
-struct Timer {
-    sleep: Pin<Box<Sleep>>,
-    set_for: MonoTime,
-    /// The task's key in `WAKERS`.
-    waker_key: usize,
 }
 
 impl Deadline {
@@ -91,7 +72,7 @@ impl Deadline {
             proxy,
             caller: claim.holder(),
             claim,
-            timer: None,
+            timer: Timer::new(),
             wake_ups_seen: WAKE_UPS.get(),
         }
     }
@@ -156,46 +137,12 @@ impl Deadline {
         if let Some(bound) = self.claim.evicted_for() {
             return Poll::Ready(Interrupt::Evicted(bound));
         }
-        self.poll_timer(cx, deadline)
+        let reached = self.timer.poll(cx, deadline, &self.proxy.clock);
+        reached.map(|()| Interrupt::TimedOut)
     }
 
     /// Whether `time` has come. If not, the task is woken then. Interruptions are left for the next wait.
     pub fn poll_reached(&mut self, cx: &mut Context, time: MonoTime) -> bool {
-        self.poll_timer(cx, time).is_ready()
-    }
-
-    #[inline(always)]
-    fn poll_timer(&mut self, cx: &mut Context, deadline: MonoTime) -> Poll<Interrupt> {
-        match &self.timer {
-            Some(timer) if timer.set_for <= deadline && !timer.sleep.is_elapsed() => Poll::Pending,
-            _ => self.set_timer(cx, deadline),
-        }
-    }
-
-    #[inline(never)]
-    fn set_timer(&mut self, cx: &mut Context, deadline: MonoTime) -> Poll<Interrupt> {
-        let instant = self.clock().instant(deadline).into();
-        let timer = self.timer.get_or_insert_with(|| Timer {
-            sleep: Box::pin(tokio::time::sleep_until(instant)),
-            set_for: deadline,
-            waker_key: WAKERS.with_borrow_mut(|wakers| wakers.insert(cx.waker().clone())),
-        });
-        if timer.sleep.deadline() != instant {
-            timer.sleep.as_mut().reset(instant);
-        }
-        timer.set_for = deadline;
-        // When the task has used up its tokio budget, a timer returns without storing the waker. This
-        // one is not polled again until it fires, so it must not do that.
-        let sleep = pin!(tokio::task::unconstrained(timer.sleep.as_mut()));
-        sleep.poll(cx).map(|()| Interrupt::TimedOut)
-    }
-}
-
-impl Drop for Deadline {
-    fn drop(&mut self) {
-        if let Some(timer) = &self.timer {
-            // The list is gone already if the thread is ending.
-            let _ = WAKERS.try_with(|wakers| wakers.borrow_mut().try_remove(timer.waker_key));
-        }
+        self.timer.poll(cx, time, &self.proxy.clock).is_ready()
     }
 }

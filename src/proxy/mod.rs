@@ -19,6 +19,7 @@ mod ledger;
 mod listen;
 mod live;
 mod socket;
+mod timer;
 mod upstream;
 mod validate;
 mod worker;

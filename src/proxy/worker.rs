@@ -4,7 +4,7 @@ use super::connection::Accepted;
 use super::handler::GateHandler;
 use super::listen::sockets::{ListenerSocket, Listening};
 use super::live::Proxy;
-use super::{deadline, forward, socket};
+use super::{deadline, forward, socket, timer};
 use crate::clock::Clock;
 use crate::index::ListenerIndex;
 use crate::observe::claim_stripe;
@@ -205,11 +205,14 @@ impl Thread {
     }
 }
 
-/// Lets go of what an idle thread would otherwise keep for ever.
+/// Keeps the timers going, and lets go of what an idle thread would otherwise keep for ever.
 async fn run_upkeep(proxy: &'static Proxy) {
     for round in (0..UPKEEPS_PER_TRIM).cycle() {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
-        forward::close_expired_connections(proxy.clock.now());
+        let now = proxy.clock.now();
+        // The second interval leaves room for the next round to be late.
+        timer::advance_horizon(now + (2 * UPKEEP_INTERVAL).into());
+        forward::close_expired_connections(now);
         // This drops the thread's copy of a policy that has been replaced.
         proxy.live();
         if round == 0 {

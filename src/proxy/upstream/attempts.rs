@@ -39,17 +39,22 @@ impl Attempts {
         upstream: &Balancer,
         lane: Lane,
         now: MonoTime,
-    ) -> Result<ServerAddress, NoServer> {
+    ) -> Result<&ServerAddress, NoServer> {
         self.count += 1;
         self.current = if self.count <= MAX_ATTEMPTS {
             upstream.pick(&self.unreachable, lane, now)
         } else {
             None
         };
-        self.current.clone().ok_or_else(|| {
+        self.current.as_ref().ok_or_else(|| {
             let last = self.unreachable.last();
             NoServer(last.map_or(UpstreamError::NoServer, |(_, error)| *error))
         })
+    }
+
+    /// The server that [`Self::next_server`] gave last, unless it could not be reached.
+    pub fn server(&self) -> Option<&ServerAddress> {
+        self.current.as_ref()
     }
 
     /// Nothing was sent, so any request may go on to the next server.

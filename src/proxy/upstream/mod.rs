@@ -50,13 +50,6 @@ pub struct ServerHealth {
     pub last_error: Option<LastError>,
 }
 
-/// What the express path keeps its idle connections by.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct PoolKey {
-    pub address: ServerAddress,
-    security: u64,
-}
-
 /// Chooses among the servers of one upstream.
 pub struct Balancer {
     /// What the file says.
@@ -64,7 +57,7 @@ pub struct Balancer {
     /// Whether every server speaks plain HTTP/1.1.
     pub(super) is_plain: bool,
     /// A hash of all that decides how its servers are verified. It is zero if it is plain.
-    security: u64,
+    pub(super) security: u64,
     /// The `Host` for a request that has none.
     fallback_host: String,
     servers: Servers,
@@ -201,11 +194,6 @@ impl Balancer {
                 .load()
                 .iter()
                 .all(|server| server.speaks_http1())
-    }
-
-    pub(super) fn pool_key(&self, address: ServerAddress) -> PoolKey {
-        let security = self.security;
-        PoolKey { address, security }
     }
 
     /// What TLS may add to the memory of one of its connections.

@@ -43,30 +43,24 @@ pub async fn forward(
 ) -> Result<(), ForwardError> {
     let timeouts = &upstream.config.timeouts;
     let mut exchange;
-    let mut pool_key;
     let head = loop {
-        pool_key = upstream.pool_key(attempts.next_server(upstream, Lane::COMMON, now)?);
-        let pooled = if attempts.is_resend() {
-            None
-        } else {
-            pool::take(&pool_key, now)
-        };
-        let is_reused = pooled.is_some();
-        let socket = match pooled {
-            Some(socket) => socket,
-            None => {
-                let deadline = relay.downstream.deadline();
-                let connected = Box::pin(connect(deadline, upstream, &pool_key.address)).await?;
+        let may_reuse = !attempts.is_resend();
+        let server = attempts.next_server(upstream, Lane::COMMON, now)?;
+        let (socket, is_reused) =
+            if may_reuse && let Some(socket) = pool::take(upstream, server, now) {
+                (socket, true)
+            } else {
+                let connected =
+                    Box::pin(connect(relay.downstream.deadline(), upstream, server)).await?;
                 now = relay.clock.now();
                 match connected {
-                    Ok(socket) => socket,
+                    Ok(socket) => (socket, false),
                     Err(ConnectError(class, cause)) => {
                         attempts.failed_to_connect(upstream, class, &cause, now);
                         continue;
                     }
                 }
-            }
-        };
+            };
         exchange = Exchange {
             server: BufferedSocket::new(socket),
             upload: Upload::default(),
@@ -129,8 +123,16 @@ pub async fn forward(
     }
     // Bytes beyond the response would be read as the response to someone else's request.
     let has_surplus = exchange.server.input.len() > last_piece.end;
-    if head.keeps_alive && !has_surplus {
-        pool::put(&pool_key, exchange.server.socket, now + timeouts.reuse);
+    if head.keeps_alive
+        && !has_surplus
+        && let Some(server) = attempts.server()
+    {
+        pool::put(
+            upstream,
+            server,
+            exchange.server.socket,
+            now + timeouts.reuse,
+        );
     }
     Ok(relay
         .body(&exchange.server.input.data()[last_piece], Next::End)

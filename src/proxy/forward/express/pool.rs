@@ -2,7 +2,7 @@
 
 use crate::clock::MonoTime;
 use crate::proxy::socket::Socket;
-use crate::proxy::upstream::PoolKey;
+use crate::proxy::upstream::{Balancer, ServerAddress};
 use indexmap::IndexMap;
 use rapidhash::fast::RandomState;
 use std::cell::RefCell;
@@ -22,8 +22,8 @@ impl Idle {
 
 #[derive(Default)]
 struct Pool {
-    /// The idle connections to each server. The newest is last.
-    by_server: IndexMap<PoolKey, Vec<Idle>, RandomState>,
+    /// The idle connections by their server, and by how it was verified. The newest is last.
+    by_server: IndexMap<(ServerAddress, u64), Vec<Idle>, RandomState>,
     /// The position of the server that was used last. The next request is likely to use it too.
     latest: usize,
     /// How many more idle connections it may keep.
@@ -32,10 +32,10 @@ struct Pool {
 
 impl Pool {
     #[inline(always)]
-    fn position_of(&mut self, server: &PoolKey) -> usize {
+    fn position_of(&mut self, upstream: &Balancer, server: &ServerAddress) -> usize {
         let latest = self.by_server.get_index(self.latest);
-        if latest.is_none_or(|(address, _)| address != server) {
-            let entry = self.by_server.entry(server.clone());
+        if latest.is_none_or(|(key, _)| key.0 != *server || key.1 != upstream.security) {
+            let entry = self.by_server.entry((server.clone(), upstream.security));
             self.latest = entry.index();
             entry.or_default();
         }
@@ -53,9 +53,9 @@ pub fn prepare_thread(max_idle: usize) {
 }
 
 /// The newest idle connection to that server.
-pub fn take(server: &PoolKey, now: MonoTime) -> Option<Socket> {
+pub fn take(upstream: &Balancer, server: &ServerAddress, now: MonoTime) -> Option<Socket> {
     POOL.with_borrow_mut(|pool| {
-        let position = pool.position_of(server);
+        let position = pool.position_of(upstream, server);
         loop {
             let idle = pool.by_server[position].pop()?;
             pool.room += 1;
@@ -67,9 +67,9 @@ pub fn take(server: &PoolKey, now: MonoTime) -> Option<Socket> {
 }
 
 /// Keeps a connection for the next request, until `expires`.
-pub fn put(server: &PoolKey, socket: Socket, expires: MonoTime) {
+pub fn put(upstream: &Balancer, server: &ServerAddress, socket: Socket, expires: MonoTime) {
     POOL.with_borrow_mut(|pool| {
-        let position = pool.position_of(server);
+        let position = pool.position_of(upstream, server);
         let connections = &mut pool.by_server[position];
         if connections.len() < MAX_IDLE_FOR_ONE_SERVER && pool.room > 0 {
             pool.room -= 1;

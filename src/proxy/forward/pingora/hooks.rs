@@ -56,7 +56,7 @@ impl ProxyHttp for Hooks {
         let mut peer = match address.and_then(|address| {
             exchange
                 .upstream
-                .peer(&address)
+                .peer(address)
                 .ok_or(NoServer(UpstreamError::NoServer))
         }) {
             Ok(peer) => peer,
