@@ -6,7 +6,7 @@ use super::counting::{ChargeOutcome, Counting};
 use super::forwarded_headers::RequestHeaders;
 use super::model_call::ModelCall;
 use super::replacements::{Replacements, without_credentials};
-use super::{Admitted, Finding, Replied, Screened, Ticket};
+use super::{Admitted, Finding, Replied, Screened, Ticket, Verdict};
 use crate::clock::Clock;
 use crate::config::Route;
 use crate::counter::Usage;
@@ -24,11 +24,6 @@ impl Screened {
         forwarded.filter_map(Route::max_body).min()
     }
 
-    /// Whether the start of the body may name a method that has limits or a guard of its own.
-    pub fn wants_form(&self) -> bool {
-        !self.routing.form_routes.is_empty() && (!self.is_exempt() || self.gate.policy.has_guards)
-    }
-
     /// Adds the routes of any `_method` in the first [`FORM_PREFIX`] bytes of the body. `is_whole` says
     /// that `body` is all of it.
     pub fn read_form(
@@ -37,21 +32,7 @@ impl Screened {
         body: &[u8],
         is_whole: bool,
     ) -> Result<(), Problem> {
-        let ticket = &mut *self.ticket;
-        let is_all_read =
-            is_whole && body.len() <= FORM_PREFIX && mcp::check_encoding(request).is_ok();
-        // A stranger could hide the method where it is not looked for.
-        if !is_all_read && ticket.caller().account().is_none() {
-            ticket.routing.assume_guarded_forms(&ticket.gate.policy);
-        }
-        ticket.routing.read_form(
-            &ticket.gate.policy,
-            &body[..body.len().min(FORM_PREFIX)],
-            request,
-        )?;
-        ticket.choose_reply_route(request);
-        ticket.has_changed_routes = true;
-        Ok(())
+        self.ticket.read_form(request, body, is_whole)
     }
 
     /// Whether [`Self::admit`] may wait for the allowance, under the route's `delay`.
@@ -75,96 +56,13 @@ impl Screened {
     ///
     /// It may wait for the store or for a `delay`. If it is dropped meanwhile, nothing stays charged,
     /// and [`Self::interrupt`] gives the reply.
-    pub async fn admit(
+    pub fn admit(
         &mut self,
         request: &Request<'_>,
         body: &[u8],
         clock: &impl Clock,
-    ) -> Finding<Self> {
-        let ticket = &mut *self.ticket;
-        // A form's `_method` or a reload may have brought a guard since the request was screened.
-        if ticket.has_changed_routes
-            && let Some(obstacle) = ticket.obstacle(request)
-        {
-            return Finding::reply(Box::pin(ticket.turn_away(obstacle, request, clock)).await);
-        }
-        if ticket.route().usage {
-            return Finding::reply(Box::pin(ticket.reply_with_usage(request, clock)).await);
-        }
-        let replying_route = ticket.replying_route();
-        if ticket.route().upstream.is_none() && replying_route.is_none() && !ticket.is_check {
-            return Finding::reply(ticket.reject(&Problem::NO_ROUTE, request, clock));
-        }
-        let parsed = match ticket.reads_calls().then(|| mcp::parse(body)).transpose() {
-            Ok(parsed) => parsed,
-            Err(cause) => return Finding::reply(ticket.reject(&cause.into(), request, clock)),
-        };
-        if ticket.needs_values()
-            && let Err(problem) = ticket.read_values(request, Some(body))
-        {
-            return Finding::reply(ticket.reject(&problem, request, clock));
-        }
-        let model_call = match ticket.read_call(request, body) {
-            Ok(call) => call,
-            Err(problem) => return Finding::reply(ticket.reject(&problem, request, clock)),
-        };
-        let calls = if ticket.is_check && !request.has_body && ticket.route().mcp.is_some() {
-            Calls::Free
-        } else {
-            ticket.calls(parsed.as_ref(), model_call.as_deref())
-        };
-        let first = ticket.charges.len();
-        if let Err(problem) = ticket.draft_route_charges(request, calls, clock) {
-            ticket.charges.truncate(first);
-            return Finding::reply(ticket.reject(&problem, request, clock));
-        }
-
-        let delay = ticket.reply_route().delay;
-        let Ticket {
-            gate,
-            callers,
-            charges,
-            now,
-            ..
-        } = &mut *ticket;
-        let charges = &mut charges[first..];
-        let subject = callers.subject(request);
-        let outcome = if callers.is_exempt {
-            for charge in charges {
-                charge.set_result(Decision::Read, Usage(0), *now);
-            }
-            ChargeOutcome::Passes
-        } else if delay.is_zero() && gate.needs_only_counters(charges) {
-            gate.charge(charges, subject, now, clock).await
-        } else {
-            Box::pin(gate.decide(delay, charges, subject, now, clock)).await
-        };
-
-        ticket.record_decisions(first, outcome, request);
-        if outcome != ChargeOutcome::Passes {
-            ticket.model_call = model_call;
-            return Finding::reply(
-                ticket
-                    .refuse(outcome, request, parsed.as_ref(), clock)
-                    .await,
-            );
-        }
-        if ticket.gate.has_meters && !ticket.is_exempt() {
-            ticket.meter_routes(request, calls, clock);
-        }
-        ticket.model_call = model_call;
-        if let Some(route) = replying_route {
-            return Finding::reply(Box::pin(ticket.reply_as(route, request, clock)).await);
-        }
-        ticket.record_outcome(ticket.outcome_of_passing());
-        if ticket.gate.policy.has_guards && ticket.gets_secret() {
-            let target = ticket.routing.target.as_deref().unwrap_or(request.target);
-            if let Some(cleaned) = without_credentials(target, &ticket.gate.policy.credentials.from)
-            {
-                ticket.routing.target = Some(cleaned);
-            }
-        }
-        Finding::PASSES
+    ) -> impl Future<Output = Finding<Verdict>> {
+        self.ticket.admit(request, body, clock)
     }
 }
 
@@ -201,6 +99,121 @@ impl Admitted {
 }
 
 impl Ticket {
+    /// Whether the start of the body may name a method that has limits or a guard of its own.
+    pub fn wants_form(&self) -> bool {
+        !self.routing.form_routes.is_empty() && (!self.is_exempt() || self.gate.policy.has_guards)
+    }
+
+    /// See [`Screened::read_form`].
+    pub(super) fn read_form(
+        &mut self,
+        request: &Request,
+        body: &[u8],
+        is_whole: bool,
+    ) -> Result<(), Problem> {
+        let is_all_read =
+            is_whole && body.len() <= FORM_PREFIX && mcp::check_encoding(request).is_ok();
+        // A stranger could hide the method where it is not looked for.
+        if !is_all_read && self.caller().account().is_none() {
+            self.routing.assume_guarded_forms(&self.gate.policy);
+        }
+        self.routing.read_form(
+            &self.gate.policy,
+            &body[..body.len().min(FORM_PREFIX)],
+            request,
+        )?;
+        self.choose_reply_route(request);
+        self.has_changed_routes = true;
+        Ok(())
+    }
+
+    /// See [`Screened::admit`].
+    pub(super) async fn admit(
+        &mut self,
+        request: &Request<'_>,
+        body: &[u8],
+        clock: &impl Clock,
+    ) -> Finding<Verdict> {
+        // A form's `_method` or a reload may have brought a guard since the request was screened.
+        if self.has_changed_routes
+            && let Some(obstacle) = self.obstacle(request)
+        {
+            return Finding::reply(Box::pin(self.turn_away(obstacle, request, clock)).await);
+        }
+        if self.route().usage {
+            return Finding::reply(Box::pin(self.reply_with_usage(request, clock)).await);
+        }
+        let replying_route = self.replying_route();
+        if self.route().upstream.is_none() && replying_route.is_none() && !self.is_check {
+            return Finding::reply(self.reject(&Problem::NO_ROUTE, request, clock));
+        }
+        let parsed = match self.reads_calls().then(|| mcp::parse(body)).transpose() {
+            Ok(parsed) => parsed,
+            Err(cause) => return Finding::reply(self.reject(&cause.into(), request, clock)),
+        };
+        if self.needs_values()
+            && let Err(problem) = self.read_values(request, Some(body))
+        {
+            return Finding::reply(self.reject(&problem, request, clock));
+        }
+        let model_call = match self.read_call(request, body) {
+            Ok(call) => call,
+            Err(problem) => return Finding::reply(self.reject(&problem, request, clock)),
+        };
+        let calls = if self.is_check && !request.has_body && self.route().mcp.is_some() {
+            Calls::Free
+        } else {
+            self.calls(parsed.as_ref(), model_call.as_deref())
+        };
+        let first = self.charges.len();
+        if let Err(problem) = self.draft_route_charges(request, calls, clock) {
+            self.charges.truncate(first);
+            return Finding::reply(self.reject(&problem, request, clock));
+        }
+
+        let delay = self.reply_route().delay;
+        let Self {
+            gate,
+            callers,
+            charges,
+            now,
+            ..
+        } = &mut *self;
+        let charges = &mut charges[first..];
+        let subject = callers.subject(request);
+        let outcome = if callers.is_exempt {
+            for charge in charges {
+                charge.set_result(Decision::Read, Usage(0), *now);
+            }
+            ChargeOutcome::Passes
+        } else if delay.is_zero() && gate.needs_only_counters(charges) {
+            gate.charge(charges, subject, now, clock).await
+        } else {
+            Box::pin(gate.decide(delay, charges, subject, now, clock)).await
+        };
+
+        self.record_decisions(first, outcome, request);
+        if outcome != ChargeOutcome::Passes {
+            self.model_call = model_call;
+            return Finding::reply(self.refuse(outcome, request, parsed.as_ref(), clock).await);
+        }
+        if self.gate.has_meters && !self.is_exempt() {
+            self.meter_routes(request, calls, clock);
+        }
+        self.model_call = model_call;
+        if let Some(route) = replying_route {
+            return Finding::reply(Box::pin(self.reply_as(route, request, clock)).await);
+        }
+        self.record_outcome(self.outcome_of_passing());
+        if self.gate.policy.has_guards && self.gets_secret() {
+            let target = self.routing.target.as_deref().unwrap_or(request.target);
+            if let Some(cleaned) = without_credentials(target, &self.gate.policy.credentials.from) {
+                self.routing.target = Some(cleaned);
+            }
+        }
+        Finding::PASSES
+    }
+
     /// Whether the body holds MCP calls to count. An exempt caller's are not counted.
     pub(super) fn reads_calls(&self) -> bool {
         !self.is_exempt()

@@ -1,20 +1,11 @@
-//! Deciding on a request that another proxy will forward.
+//! The reply to another proxy that has asked about a request, and will forward it.
 
 use super::replacements::put_part;
-use super::{Admitted, Gate, Replied, Verdict};
+use super::{Admitted, Replied};
 use crate::clock::Clock;
 use crate::config::HeaderPart;
-use crate::message::{HeaderList, HeaderSink, Headers, Request};
+use crate::message::{HeaderList, HeaderSink, Headers};
 use crate::reply::{IDENTITY_HEADERS, Reply};
-use std::sync::Arc;
-
-impl Gate {
-    /// Takes a request whose body is not at hand through the whole gate.
-    pub async fn check(self: Arc<Self>, request: &Request<'_>, clock: &impl Clock) -> Verdict {
-        let planned = self.plan_as(true, request, clock);
-        planned.decide(request, b"", clock).await
-    }
-}
 
 impl Admitted {
     /// The reply to a check that has passed: the limit headers, and the caller's identity.

@@ -150,9 +150,17 @@ impl Callers {
         }
     }
 
-    pub fn take_identities_of(&mut self, other: &mut Self) {
-        self.first.identity = other.first.identity.clone();
-        self.others = std::mem::take(&mut other.others);
+    /// Adds what was found out about the same request's tokens under an earlier policy. Its keys are
+    /// left out, since the new policy may have revoked them.
+    pub fn add_tokens_of(&mut self, earlier: &Self) {
+        let others = earlier.others.iter().map(|other| &**other);
+        for caller in std::iter::once(&earlier.first).chain(others) {
+            match &caller.identity {
+                Ok(identity) if identity.key.is_none() => self.add(identity.clone()),
+                Ok(_) | Err(AnonymousReason::Missing) => {}
+                Err(reason) => self.add_reason(*reason),
+            }
+        }
     }
 
     /// Keeps the first reason that says more than "not a known key".

@@ -46,6 +46,10 @@ impl Ticket {
             .expect("`replying_route` found a reply");
         self.context.route = route;
         self.context.origin = self.reply_route().style.position_of_origin(request);
+        // A refusal is charged, so that it cannot be had without limit, but it is never billed.
+        if is_refusal(custom) {
+            self.refund_route_meters();
+        }
         self.settle_without_upstream(custom.status_for_route(), clock);
         if is_refusal(custom) {
             self.begin_refusal(Outcome::Refused, SECOND, clock).await;

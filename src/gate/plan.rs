@@ -59,9 +59,23 @@ impl Ticket {
         routed.err().map(Box::new)
     }
 
-    /// The same once the request's credentials are known, for routes that depend on those.
+    /// Ends the plan, once the request's tokens have been looked up. Gives any problem with its routes.
+    #[inline(always)]
+    pub(super) fn use_identities(&mut self, request: &Request) -> Option<Box<Problem>> {
+        let problem = if self.gate.policy.routes_by_identity {
+            self.find_routes_again(request)
+        } else {
+            None
+        };
+        if self.route().trust_upstream && !self.is_check {
+            self.recall_proven(request);
+        }
+        problem
+    }
+
+    /// For routes that depend on the request's credentials.
     #[cold]
-    pub(super) fn find_routes_again(&mut self, request: &Request) -> Option<Box<Problem>> {
+    fn find_routes_again(&mut self, request: &Request) -> Option<Box<Problem>> {
         self.routing = Routing::unmatched(&self.gate.policy);
         self.find_routes(request)
     }
@@ -104,20 +118,27 @@ impl Planned {
 
 impl Screened {
     /// Moves the request to the policy now in force. A reload may have come while its body was read.
-    pub fn replan(&mut self, gate: &Arc<Gate>, request: &Request, clock: &impl Clock) {
+    /// The error is a problem for which that policy rejects the request.
+    pub fn replan(
+        &mut self,
+        gate: &Arc<Gate>,
+        request: &Request,
+        clock: &impl Clock,
+    ) -> Result<(), Box<Problem>> {
         let old = &mut *self.ticket;
         old.now = clock.now();
         if Arc::ptr_eq(&gate.policy, &old.gate.policy) {
-            return;
+            return Ok(());
         }
-        let mut new = gate.clone().plan(request, clock).ticket;
+        let Planned {
+            ticket: mut new,
+            mut problem,
+        } = gate.clone().plan(request, clock);
         // Its tokens were looked up when it was screened.
         if new.callers.needs_lookup {
-            new.callers.take_identities_of(&mut old.callers);
+            new.callers.add_tokens_of(&old.callers);
         }
-        if gate.policy.routes_by_identity {
-            new.find_routes_again(request);
-        }
+        problem = problem.or(new.use_identities(request));
         let successor = |limit: LimitIndex| {
             let id = old.gate.limits[limit].id;
             let position = gate.limits.iter().position(|limit| limit.id == id);
@@ -143,5 +164,6 @@ impl Screened {
         new.record.continue_from(&mut old.record);
         new.has_changed_routes = true;
         self.ticket = new;
+        problem.map_or(Ok(()), Err)
     }
 }

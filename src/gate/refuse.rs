@@ -67,6 +67,7 @@ impl Ticket {
         }
         // The step has left its charges undecided, so the counters are read afresh.
         self.free_slots();
+        self.refund_routes();
         self.charges.clear();
         self.reject(problem, request, clock)
     }

@@ -4,7 +4,7 @@
 
 use super::charge::Charge;
 use super::counting::{ChargeOutcome, Counting};
-use super::{Finding, Gate, Planned, Ticket};
+use super::{Finding, Gate, Planned, Screened, Ticket};
 use crate::address::Address;
 use crate::caller::AnonymousReason;
 use crate::clock::{Clock, Span};
@@ -15,7 +15,7 @@ use crate::reply::Problem;
 
 impl Planned {
     /// Applies `deny`, blocks and `server.limits`, checks tokens, and rejects what cannot be counted.
-    pub async fn screen(&mut self, request: &Request<'_>, clock: &impl Clock) -> Finding<Self> {
+    pub async fn screen(&mut self, request: &Request<'_>, clock: &impl Clock) -> Finding<Screened> {
         let Self { ticket, problem } = self;
         if ticket.gate.denies(ticket.caller().address, clock) {
             return Finding::reply(Box::pin(ticket.deny(clock)).await);
@@ -32,12 +32,7 @@ impl Planned {
             Box::pin(ticket.callers.look_up(&ticket.gate, request, clock)).await;
             ticket.now = clock.now();
         }
-        if ticket.gate.policy.routes_by_identity {
-            *problem = problem.take().or(ticket.find_routes_again(request));
-        }
-        if ticket.route().trust_upstream && !ticket.is_check {
-            ticket.recall_proven(request);
-        }
+        *problem = problem.take().or(ticket.use_identities(request));
         ticket.report_rejected_credential();
         if let Some(problem) = problem {
             return Finding::reply(ticket.reject(problem, request, clock));

@@ -63,26 +63,19 @@ impl Admitted {
         Replied::new(ticket, reply)
     }
 
-    /// Ends a request by its caller's own doing, such as a body that stops short. That earns no refund.
-    pub fn abandon(self, problem: &Problem, clock: &impl Clock) -> Replied {
+    /// Ends a request through no fault of the upstream's. If tidegate is the cause and the request was
+    /// never sent, it costs the route's limits nothing. A body that stops short earns no refund.
+    pub fn abandon(self, problem: &Problem, was_sent: bool, clock: &impl Clock) -> Replied {
         let mut ticket = self.ticket;
         ticket.context.ensure_request_id();
         ticket.now = clock.now();
+        if problem.cause.is_some() && !was_sent {
+            ticket.settle_tokens((Tokens::default(), false), clock);
+            ticket.refund_routes();
+        }
         ticket.end_model_call(false, clock);
         let reply = ticket.reply_to_problem(problem, clock);
         Replied::new(ticket, reply)
-    }
-
-    /// Ends a request that could not be sent at all. It costs the route's limits nothing.
-    pub fn withdraw(mut self, problem: &Problem, clock: &impl Clock) -> Replied {
-        let ticket = &mut *self.ticket;
-        ticket.settle_tokens((Tokens::default(), false), clock);
-        let first = ticket
-            .charges
-            .partition_point(|charge| charge.is_server_limit);
-        undo(&*ticket.gate, &mut ticket.charges[first..], clock.now());
-        ticket.refund_route_meters();
-        self.abandon(problem, clock)
     }
 }
 
@@ -107,6 +100,15 @@ impl Settled {
 }
 
 impl Ticket {
+    /// Gives back all that the routes' limits have taken.
+    pub(super) fn refund_routes(&mut self) {
+        let first = self
+            .charges
+            .partition_point(|charge| charge.is_server_limit);
+        undo(&*self.gate, &mut self.charges[first..], self.now);
+        self.refund_route_meters();
+    }
+
     fn write_response_headers(
         &mut self,
         status: u16,

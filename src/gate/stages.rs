@@ -46,25 +46,35 @@ pub struct Replied {
     reply: Reply,
 }
 
-/// The result of a step that may wait. The stage's `conclude` turns it into the next stage.
+/// The result of a step that may wait. With the request's stage, it makes the `Next` one.
 ///
 /// Such a step only borrows its stage, so that a request keeps its ticket if the wait is cut short.
 #[must_use]
-pub struct Finding<Stage> {
+pub struct Finding<Next> {
     reply: Option<Reply>,
-    stage: PhantomData<Stage>,
+    next: PhantomData<Next>,
 }
 
-impl<Stage> Finding<Stage> {
+impl<Next> Finding<Next> {
     pub(super) const PASSES: Self = Self {
         reply: None,
-        stage: PhantomData,
+        next: PhantomData,
     };
 
     pub(super) fn reply(reply: Reply) -> Self {
         Self {
             reply: Some(reply),
-            stage: PhantomData,
+            next: PhantomData,
+        }
+    }
+}
+
+impl Finding<Verdict> {
+    #[inline(always)]
+    fn into_verdict(self, ticket: Box<Ticket>) -> Verdict {
+        match self.reply {
+            None => Verdict::Forward(Admitted { ticket }),
+            Some(reply) => Verdict::Reply(Replied::new(ticket, reply)),
         }
     }
 }
@@ -107,7 +117,7 @@ impl Verdict {
 impl Planned {
     /// The stage that follows [`Self::screen`].
     #[inline(always)]
-    pub fn conclude(self, finding: Finding<Self>) -> Result<Screened, Replied> {
+    pub fn into_screened(self, finding: Finding<Screened>) -> Result<Screened, Replied> {
         let ticket = self.ticket;
         match finding.reply {
             None => Ok(Screened { ticket }),
@@ -115,59 +125,69 @@ impl Planned {
         }
     }
 
-    /// The finding of a [`Self::screen`] that was dropped while it waited.
-    pub fn interrupt(
+    /// Both steps at once, for a request whose whole body is at hand, or for a check.
+    pub async fn screen_and_admit(
         &mut self,
-        problem: &Problem,
-        request: &Request,
+        request: &Request<'_>,
+        body: &[u8],
         clock: &impl Clock,
-    ) -> Finding<Self> {
-        Finding::reply(self.ticket.interrupt(problem, request, clock))
+    ) -> Finding<Verdict> {
+        if let Some(reply) = self.screen(request, clock).await.reply {
+            return Finding::reply(reply);
+        }
+        let ticket = &mut *self.ticket;
+        // A check has none of the body, which may hold a `_method` all the same.
+        let is_whole = !ticket.is_check;
+        if request.has_body
+            && ticket.wants_form()
+            && let Err(problem) = ticket.read_form(request, body, is_whole)
+        {
+            return Finding::reply(ticket.reject(&problem, request, clock));
+        }
+        ticket.admit(request, body, clock).await
     }
 
-    /// Screens and admits a request whose whole body is at hand, or a check.
+    /// The verdict that follows [`Self::screen_and_admit`].
+    pub fn into_verdict(self, finding: Finding<Verdict>) -> Verdict {
+        finding.into_verdict(self.ticket)
+    }
+
+    /// The same two calls, where nothing cuts the wait short.
     pub async fn decide(
         mut self,
         request: &Request<'_>,
         body: &[u8],
         clock: &impl Clock,
     ) -> Verdict {
-        let finding = self.screen(request, clock).await;
-        let mut screened = match self.conclude(finding) {
-            Ok(screened) => screened,
-            Err(replied) => return Verdict::Reply(replied),
-        };
-        // A check has none of the body, which may hold a `_method` all the same.
-        let is_whole = !screened.is_check;
-        if request.has_body
-            && screened.wants_form()
-            && let Err(problem) = screened.read_form(request, body, is_whole)
-        {
-            return Verdict::Reply(screened.reject(&problem, request, clock));
-        }
-        let finding = screened.admit(request, body, clock).await;
-        screened.conclude(finding)
+        let finding = self.screen_and_admit(request, body, clock).await;
+        self.into_verdict(finding)
+    }
+
+    /// Stands in for the finding of a step that was dropped while it waited.
+    pub fn interrupt<Next>(
+        &mut self,
+        problem: &Problem,
+        request: &Request,
+        clock: &impl Clock,
+    ) -> Finding<Next> {
+        Finding::reply(self.ticket.interrupt(problem, request, clock))
     }
 }
 
 impl Screened {
     /// The verdict that follows [`Self::admit`].
     #[inline(always)]
-    pub fn conclude(self, finding: Finding<Self>) -> Verdict {
-        let ticket = self.ticket;
-        match finding.reply {
-            None => Verdict::Forward(Admitted { ticket }),
-            Some(reply) => Verdict::Reply(Replied::new(ticket, reply)),
-        }
+    pub fn into_verdict(self, finding: Finding<Verdict>) -> Verdict {
+        finding.into_verdict(self.ticket)
     }
 
-    /// The finding of a [`Self::admit`] that was dropped while it waited.
+    /// Stands in for the finding of a step that was dropped while it waited.
     pub fn interrupt(
         &mut self,
         problem: &Problem,
         request: &Request,
         clock: &impl Clock,
-    ) -> Finding<Self> {
+    ) -> Finding<Verdict> {
         Finding::reply(self.ticket.interrupt(problem, request, clock))
     }
 }

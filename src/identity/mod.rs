@@ -138,8 +138,11 @@ impl Authority {
 
     /// Whether `text` looks like a JWT, or is a token that was good before.
     pub(crate) fn recognises(&self, text: &[u8]) -> bool {
-        (self.verifier.is_some() && jwt::is_shaped_like_jwt(text))
-            || self.accepted.contains_key(text)
+        self.is_jwt(text) || self.accepted.contains_key(text)
+    }
+
+    fn is_jwt(&self, text: &[u8]) -> bool {
+        self.verifier.is_some() && jwt::is_shaped_like_jwt(text)
     }
 
     /// Checks a token that [`Self::recall`] does not know, and caches the verdict. It may wait for
@@ -176,7 +179,8 @@ impl Authority {
         };
         match (reason, previous) {
             // While the server is down a known token stays good, and is retried every second.
-            (AnonymousReason::Unavailable, Some(verified)) => {
+            // A JWT needs the server only if the last good set lacks its key, which was then withdrawn.
+            (AnonymousReason::Unavailable, Some(verified)) if !self.is_jwt(token) => {
                 Ok(self.accept(token, verified, SECOND, clock))
             }
             // These are no verdict on the token, so they are not cached.

@@ -2,6 +2,7 @@
 
 use super::body::{BufferedBody, Wanted};
 use super::check;
+use super::deadline::is_aborting;
 use super::downstream::{BodyError, CallerGone, ConnectionInfo, Downstream, Handler, NotForwarded};
 use super::forward::Outbound;
 use super::live::{Live, Proxy};
@@ -45,11 +46,13 @@ impl Handler for GateHandler {
             Ok(finding) => finding,
             Err(gone) => planned.interrupt(&problem_of(gone)?, request, clock),
         };
-        let mut screened = planned.conclude(finding)?;
+        let mut screened = planned.into_screened(finding)?;
         // A reload may have come while a token was checked.
         if !proxy.is_in_force(&live) {
             live = proxy.live();
-            screened.replan(&live.gate, request, clock);
+            if let Err(problem) = screened.replan(&live.gate, request, clock) {
+                return Err(screened.reject(&problem, request, clock).into());
+            }
         }
         let redirects = live.listeners[connection.listener].config.redirect;
         if redirects && !request.is_secure(screened.caller().via_trusted) {
@@ -63,8 +66,12 @@ impl Handler for GateHandler {
             let read = body.read(downstream, wanted).await;
             let is_whole = downstream.is_body_done();
             live = proxy.live();
-            screened.replan(&live.gate, request, clock);
-            match read.and_then(|()| Ok(read_form(&mut screened, request, &body, is_whole)?)) {
+            let replanned = screened.replan(&live.gate, request, clock);
+            let checked = read.and_then(|()| {
+                replanned.map_err(|problem| *problem)?;
+                Ok(read_form(&mut screened, request, &body, is_whole)?)
+            });
+            match checked {
                 Ok(()) => {}
                 Err(BodyError::Invalid(problem)) => {
                     return Err(screened.reject(&problem, request, clock).into());
@@ -86,7 +93,7 @@ impl Handler for GateHandler {
             Ok(finding) => finding,
             Err(gone) => screened.interrupt(&problem_of(gone)?, request, clock),
         };
-        let mut admitted = match screened.conclude(finding) {
+        let mut admitted = match screened.into_verdict(finding) {
             Verdict::Forward(admitted) => admitted,
             Verdict::Reply(replied) => return Err(replied.into()),
         };
@@ -95,7 +102,7 @@ impl Handler for GateHandler {
             match body.read_if_small(downstream).await {
                 Ok(()) => {}
                 Err(BodyError::Invalid(problem)) => {
-                    return Err(admitted.abandon(&problem, clock).into());
+                    return Err(admitted.abandon(&problem, false, clock).into());
                 }
                 Err(BodyError::CallerGone(gone)) => return Err(gone.into()),
             }
@@ -143,13 +150,19 @@ impl GateHandler {
                 return Ok(check::for_caller(reply, asker));
             }
         };
-        let checking = pin!(live.gate.clone().check(&original, clock));
-        Ok(
-            match in_gate(checking, downstream, Waiting::ForDelay).await? {
-                Verdict::Forward(admitted) => admitted.into_pass(clock).into_reply(),
-                Verdict::Reply(replied) => check::for_caller(replied.into_reply(), asker),
-            },
-        )
+        let mut planned = live.gate.clone().plan_as(true, &original, clock);
+        let finding = {
+            let checking = pin!(planned.screen_and_admit(&original, b"", clock));
+            in_gate(checking, downstream, Waiting::ForDelay).await
+        };
+        let finding = match finding {
+            Ok(finding) => finding,
+            Err(gone) => planned.interrupt(&problem_of(gone)?, &original, clock),
+        };
+        Ok(match planned.into_verdict(finding) {
+            Verdict::Forward(admitted) => admitted.into_pass(clock).into_reply(),
+            Verdict::Reply(replied) => check::for_caller(replied.into_reply(), asker),
+        })
     }
 }
 
@@ -232,16 +245,18 @@ fn check_on_caller(
     if let Some(bound) = downstream.claim().evicted_for() {
         return Err(bound.into());
     }
-    if waiting == Waiting::ForDelay {
-        if let Poll::Ready(gone) = downstream.poll_gone_while_held(cx) {
-            return Err(gone);
-        }
-        // The gate times the hold itself. This wait is only there for a block or a shutdown to end.
-        let deadline = downstream.deadline();
-        let far_off = deadline.clock().roughly_now() + DAY;
-        if let Poll::Ready(interrupt) = deadline.poll_until(cx, far_off) {
-            return Err(interrupt.into());
-        }
+    if waiting == Waiting::ForDelay
+        && let Poll::Ready(gone) = downstream.poll_gone_while_held(cx)
+    {
+        return Err(gone);
+    }
+    // The gate times its own waits. This one is only there so that a block or a shutdown wakes the task.
+    let deadline = downstream.deadline();
+    let far_off = deadline.clock().roughly_now() + DAY;
+    deadline.poll_reached(cx, far_off);
+    // A block leaves a brief wait alone, since that may be for the 403 that tells of it.
+    if is_aborting() || (waiting == Waiting::ForDelay && deadline.is_blocked()) {
+        return Err(CallerGone::Blocked);
     }
     Ok(downstream.claim_head()?)
 }

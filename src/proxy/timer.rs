@@ -45,6 +45,11 @@ pub fn advance_horizon(horizon: MonoTime) {
     });
 }
 
+/// Gives back the room that a peak of tasks has left in this thread's list.
+pub fn free_spare_waiters() {
+    WAITERS.with_borrow_mut(Slab::shrink_to_fit);
+}
+
 /// It must stay with one task, on one thread.
 pub struct Timer {
     set_for: MonoTime,

@@ -218,6 +218,7 @@ async fn run_upkeep(proxy: &'static Proxy) {
         if round == 0 {
             socket::free_spare_buffers();
             socket::close_spare_pipe();
+            timer::free_spare_waiters();
             // The allocator returns memory only in the course of its work, and an idle thread has none.
             mimalloc::collect(true);
         }

@@ -84,9 +84,17 @@ impl Drop for SendingGuard<'_> {
 impl Debt {
     /// The debt without the units that have expired, or `None` if all have.
     pub fn still_owed(self, now: MonoTime) -> Option<Self> {
+        let units = self.units_at(now);
+        (units > 0).then_some(Self { units, ..self })
+    }
+
+    /// Its units that have neither expired nor refilled.
+    fn units_at(&self, now: MonoTime) -> u64 {
         let rate = self.entry.quota.rate;
-        let units = self.units.min(rate.spent(self.usage, now));
-        (units > 0 && rate.ends_in(self.usage, now) > Span::ZERO).then_some(Self { units, ..self })
+        if rate.ends_in(self.usage, now) == Span::ZERO {
+            return 0;
+        }
+        self.units.min(rate.spent(self.usage, now))
     }
 }
 
@@ -170,11 +178,8 @@ impl Store {
         }
         let rate = &entry.quota.rate;
         let now = self.clock.now();
-        let earlier = backlog
-            .debts
-            .get(&entry.name)
-            .filter(|debt| rate.ends_in(debt.usage, now) > Span::ZERO);
-        let units = units.saturating_add(earlier.map_or(0, |debt| debt.units));
+        let earlier = backlog.debts.get(&entry.name);
+        let units = units.saturating_add(earlier.map_or(0, |debt| debt.units_at(now)));
         // A response from the store may have overwritten the mirror since some of the units were
         // spent.
         let mirrored = self.mirror.peek(entry.key, &entry.quota, now);

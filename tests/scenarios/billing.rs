@@ -240,3 +240,21 @@ fn a_cluster_holds_the_usage_of_nodes_that_have_no_state_dir() {
         figures(&[("ann", 3), ("bob", 3), ("cy", 3)])
     );
 }
+
+#[test]
+fn what_a_routes_reply_refuses_is_not_billed() {
+    let site = Site::start(
+        "server.state_dir = 'state'
+         limits.limit = { rate = '100/month', algorithm = 'calendar', per = 'account' }
+         replies = { no.status = 403, yes.status = 200 }
+         routes = [{ paths = '/no', limits = 'limit', reply = 'no' }, { paths = '/yes', limits = 'limit', reply = 'yes' }]",
+    );
+    for (path, status, remaining) in [("/no", 403, 99), ("/yes", 200, 98)] {
+        let response = site.send(&get(path).bearer("bob"));
+        assert_eq!(response.status_and_usage(), (status, 100, remaining));
+    }
+    assert_eq!(
+        usage(&site, &["limit"]).into_values().collect::<Vec<_>>(),
+        [1]
+    );
+}

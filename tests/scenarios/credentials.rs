@@ -163,6 +163,37 @@ fn windows_server() -> Upstream {
 }
 
 #[test]
+fn a_sign_in_keeps_its_connection_while_the_callers_other_requests_take_memory() {
+    // A server that may speak HTTP/2 makes each request ask for a wide window. This one is down.
+    let file = format!(
+        "upstreams.default = {{ servers = ['{{upstream}}', 'h2c://127.0.0.1:{}'], timeouts.reuse = '1min' }}",
+        free_port()
+    );
+    let site = Site::before(windows_server(), &file);
+    let mut owner = site.connect();
+    let step = |step| get("/").header("Authorization", format!("NTLM {step}"));
+    assert_eq!(owner.send(&step("hello")).status, 401);
+    let _others = [(); 5].map(|()| site.begin_body(post("/", "ab")));
+    eventually("the other requests", || {
+        (site.upstream.connections() == 6).then_some(())
+    });
+    assert_eq!(owner.send(&step("proof")).status, 200);
+}
+
+#[test]
+fn a_proven_credential_stays_proven_across_a_reload_during_its_body() {
+    let file = one_limit("rate = '99/h'\nper = 'key'\nanonymous = '5/h'")
+        + "trust_upstream = true\nmcp = {}";
+    let site = Site::start(&file);
+    let call = post("/", crate::mcp::CALL).bearer("theirs");
+    assert_eq!(site.send(&call).status_and_usage(), (200, 99, 98));
+    let mut client = site.begin_body(call);
+    site.reload(&file);
+    let response = client.write(crate::mcp::CALL).response();
+    assert_eq!(response.status_and_usage(), (200, 99, 97));
+}
+
+#[test]
 fn a_connection_that_one_caller_signed_in_serves_no_other() {
     let second = windows_server();
     let file = format!(

@@ -347,3 +347,22 @@ fn a_deciding_file_needs_no_upstream_and_check_names_the_keys_that_cannot_work()
         assert_has(&errors, &format!("`{key}` on the limit"));
     }
 }
+
+#[test]
+fn a_held_check_that_a_shutdown_ends_gets_503() {
+    let file = format!(
+        "server.shutdown.grace = '100ms'\n{}delay = '4min'",
+        one_limit("rate = '1/min'")
+    );
+    let mut site = node(Some("traefik"), &file);
+    let check = get("/")
+        .header("X-Forwarded-Method", "GET")
+        .header("X-Forwarded-Host", "localhost")
+        .header("X-Forwarded-Uri", "/a")
+        .header("X-Forwarded-For", CALLER);
+    let mut client = site.connect();
+    assert_eq!(client.send(&check).status, 200);
+    client.write(check.bytes());
+    site.stop();
+    assert_eq!(client.response().status, 503);
+}

@@ -199,12 +199,9 @@ fn a_reload_guards_a_request_whose_body_is_still_arriving() {
         format!("routes = [{{ paths = '/mcp', mcp = {{}}, require_credential = {is_required} }}]")
     };
     let site = Site::start(&file(false));
-    let bytes = post("/mcp", crate::mcp::call("a")).bytes();
-    let (start, end) = bytes.split_at(bytes.len() - 5);
-    let mut client = site.connect();
-    client.write(start);
+    let mut client = site.begin_body(post("/mcp", crate::mcp::CALL));
     site.reload(&file(true));
-    let response = client.write(end).response();
+    let response = client.write(crate::mcp::CALL).response();
     assert_eq!(response.status, 401);
     assert_has(
         response.header("www-authenticate").unwrap(),

@@ -48,6 +48,44 @@ fn when_the_store_dies_each_node_goes_on_from_what_it_knew_and_catches_up_afterw
 }
 
 #[test]
+fn steady_traffic_within_a_smooth_rate_builds_up_no_debt() {
+    let mut redis = Redis::start();
+    let nodes = nodes(
+        1,
+        &(one_limit("rate = '100/s'\nalgorithm = 'smooth'") + &redis.table()),
+    );
+    redis.kill();
+    all_wait_for(&nodes, 0);
+    // The bucket is never full again during the outage, so it is all one debt.
+    assert_eq!(nodes[0].passes(&get("/"), 80), 80);
+    for _ in 0..50 {
+        nodes[0].passes(&get("/"), 10);
+        sleep(80);
+    }
+    redis.revive();
+    all_wait_for(&nodes, 1);
+    sleep(1100);
+    assert_eq!(nodes[0].passes(&get("/"), 50), 50);
+}
+
+#[test]
+fn the_refund_of_a_request_that_proves_its_credential_outlives_an_outage() {
+    let mut redis = Redis::start();
+    let limit = "rate = '100/h'\nper = 'key'\nanonymous = '50/h'\ncost = 5\ncost_header = 'x-cost'";
+    let nodes = nodes(
+        1,
+        &(one_limit(limit) + "trust_upstream = true\n" + &redis.table()),
+    );
+    let request = get("/").bearer("theirs").header("Test-Header", "x-cost: 1");
+    redis.kill();
+    all_wait_for(&nodes, 0);
+    assert_eq!(nodes[0].send(&request).status_and_usage(), (200, 100, 99));
+    redis.revive();
+    all_wait_for(&nodes, 1);
+    assert_eq!(nodes[0].send(&request).status_and_usage(), (200, 100, 98));
+}
+
+#[test]
 fn a_debt_is_paid_once_and_before_the_next_charge() {
     let mut redis = Redis::start();
     let nodes = nodes(1, &file(&redis.table()));

@@ -200,6 +200,31 @@ fn a_request_that_finds_no_room_costs_nothing() {
     assert_has(&refused.text(), "`descriptors`");
 }
 
+#[test]
+fn a_request_that_finds_no_room_to_wait_for_its_body_costs_nothing() {
+    let site = Site::start(
+        "server = { threads = 1, trusted_proxies = '127.0.0.1' }
+         bounds.memory_per_address = '4MiB'
+         limits = { slow.rate = '400/4min', hourly.rate = '1000/h' }
+         routes = [{ paths = '/all', limits = 'slow', cost = 400 },
+                   { paths = '/held', limits = 'slow', delay = '5min' },
+                   { paths = '/**', limits = 'hourly' }]",
+    );
+    let from_caller = |request: Request| request.header("X-Forwarded-For", "192.0.2.1");
+    assert_eq!(site.send(&from_caller(get("/all"))).status, 200);
+    let hold = |_| {
+        let mut client = site.connect();
+        client.write(from_caller(get("/held")).bytes());
+        client
+    };
+    let _held: Vec<_> = (0..400).map(hold).collect();
+    eventually("the bound", || {
+        (site.metric("bounds_reached_total{bound=\"memory_per_address\"}") > 0).then_some(())
+    });
+    let refused = leave_unfinished(&site, &from_caller(post("/", "ab"))).response();
+    assert_eq!(refused.status_and_usage(), (503, 1000, 1000));
+}
+
 /// The growth of the process is allowed a half more than the bound, for the allocator's own waste.
 #[test]
 fn one_address_holds_at_most_32_mib_and_that_goes_back_to_the_system() {

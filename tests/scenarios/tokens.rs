@@ -101,6 +101,39 @@ fn a_rotated_key_set_is_fetched_and_the_last_good_one_outlives_an_outage() {
 }
 
 #[test]
+fn an_outage_does_not_bring_back_a_token_whose_key_was_withdrawn() {
+    let tokens = tokens();
+    let published = Arc::new(Mutex::new(tokens["keys"].to_string()));
+    let server = identity_server(&published);
+    let site = Site::start(&jwt_file(&server.url()));
+    assert_eq!(limit_for(&site, &tokens["good"][0]), KNOWN);
+    *published.lock().unwrap() = tokens["next_keys"].to_string();
+    eventually("the new key", || {
+        (limit_for(&site, &tokens["next"]) == KNOWN).then_some(())
+    });
+    *published.lock().unwrap() = "<html>".into();
+    eventually("a failed fetch", || {
+        limit_for(&site, &tokens["good"][1]);
+        (site.metric("identity_lookups_total{result=\"error\"}") > 0).then_some(())
+    });
+    assert_eq!(limit_for(&site, &tokens["good"][0]), ANONYMOUS);
+}
+
+#[test]
+fn a_reload_during_a_body_keeps_a_token_and_drops_a_revoked_key() {
+    let tokens = tokens();
+    let file = jwt_file("jwks.json") + "mcp = {}\nrequire_credential = true";
+    let jwks = [("jwks.json", &*tokens["keys"].to_string())];
+    let site = Site::prepare(Upstream::start(), &file, &jwks).started();
+    let clients = [tokens["good"][0].as_str().unwrap(), "bob"]
+        .map(|credential| site.begin_body(post("/", crate::mcp::CALL).bearer(credential)));
+    site.write("keys.toml", keys_file(&[("other", "account = 'other'")]));
+    site.reload(&file);
+    let statuses = clients.map(|mut client| client.write(crate::mcp::CALL).response().status);
+    assert_eq!(statuses, [200, 401]);
+}
+
+#[test]
 fn a_flood_of_forged_tokens_stops_being_checked_and_harms_no_one_else() {
     let tokens = tokens();
     let site = Site::prepare(

@@ -81,6 +81,26 @@ fn an_unhealthy_server_gets_no_requests_until_it_recovers() {
 }
 
 #[test]
+fn servers_that_are_all_unhealthy_share_the_load() {
+    let [first, second] = [(); 2].map(|()| {
+        Upstream::responding(|_, connection| {
+            connection.write("HTTP/1.1 503 No\r\nContent-Length: 0\r\n\r\n");
+            true
+        })
+    });
+    let site = Site::start(&format!(
+        "upstreams.default = {{ servers = ['{}', '{}'], health = {{ path = '/healthz', every = '100ms' }} }}",
+        first.url(),
+        second.url()
+    ));
+    site.wait_for_metric("upstream_healthy_servers{upstream=\"default\"}", 0);
+    site.statuses(&get("/"), 40);
+    for server in [first, second] {
+        assert!(server.take().iter().any(|request| request.target() == "/"));
+    }
+}
+
+#[test]
 fn only_an_idempotent_request_is_sent_again_and_it_is_charged_once() {
     let drops = Arc::new(AtomicUsize::new(0));
     let to_drop = drops.clone();

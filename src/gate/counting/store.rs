@@ -62,7 +62,11 @@ impl Counting for InStore<'_> {
 
     fn overdraw(&self, charge: &mut Charge, units: u64, now: MonoTime) {
         self.mirror().overdraw(charge, units, now);
-        if let CountedIn::Store(entry) | CountedIn::Debt(entry) = &charge.counted_in {
+        if let CountedIn::Store(entry) | CountedIn::Debt(entry) = &mut charge.counted_in {
+            // A refund is kept through an outage only until this time.
+            entry.ends = entry
+                .ends
+                .max(now + charge.quota.rate.ends_in(charge.usage, now));
             self.store.overdraw(entry, units, charge.receipt);
         }
     }

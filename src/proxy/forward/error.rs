@@ -26,9 +26,6 @@ pub enum ForwardError {
     /// No fault of the upstream's, such as a body that stops short, holding too much, or a shutdown.
     #[error("{}", .0.detail)]
     BadRequest(Problem),
-    /// A bound kept the request from being sent at all.
-    #[error(transparent)]
-    NoRoom(Bound),
     #[error(transparent)]
     CallerGone(#[from] CallerGone),
 }
@@ -38,7 +35,6 @@ impl ForwardError {
     pub fn problem(&self) -> Problem {
         match self {
             Self::BadRequest(problem) => problem.clone(),
-            Self::NoRoom(bound) => (*bound).into(),
             Self::TimedOut | Self::NoServer(NoServer(UpstreamError::ConnectTimeout)) => {
                 Problem::UPSTREAM_TIMEOUT
             }
@@ -51,7 +47,6 @@ impl ForwardError {
         let error = match self {
             Self::CallerGone(_) => return None,
             Self::BadRequest(problem) => return problem.cause,
-            Self::NoRoom(bound) => return Some(Cause::Bound(*bound)),
             Self::TimedOut if has_response => UpstreamError::BodyTimeout,
             _ if has_response => UpstreamError::BodyCut,
             Self::NoServer(NoServer(error)) => *error,
@@ -64,7 +59,6 @@ impl ForwardError {
     }
 }
 
-/// A bound that ends a request on its way.
 impl From<Bound> for ForwardError {
     fn from(bound: Bound) -> Self {
         Self::BadRequest(bound.into())

@@ -138,7 +138,7 @@ impl Outbound {
             let mut attempts = Attempts::new(self.is_idempotent);
             let claimed = self.message.claim(upstream, relay.downstream.claim());
             let forwarded = match self.message {
-                _ if let Err(bound) = claimed => Err(ForwardError::NoRoom(bound)),
+                _ if let Err(bound) = claimed => Err(bound.into()),
                 Message::Express(bytes) => {
                     express::forward(&mut relay, bytes, upstream, &mut attempts, now).await
                 }

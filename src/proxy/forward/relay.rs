@@ -180,15 +180,9 @@ impl<'d, D: Downstream> Relay<'d, D> {
                 }
                 let replied = if is_upstreams_fault {
                     warn_rarely!(upstream = upstream.config.name, route = admitted.route().name, cause = %error, "{}", problem.detail);
-                    admitted.fail(
-                        problem,
-                        !matches!(error, ForwardError::NoServer(_)),
-                        self.clock,
-                    )
-                } else if matches!(error, ForwardError::NoRoom(_)) {
-                    admitted.withdraw(&problem, self.clock)
+                    admitted.fail(problem, attempts.was_sent(), self.clock)
                 } else {
-                    admitted.abandon(&problem, self.clock)
+                    admitted.abandon(&problem, attempts.was_sent(), self.clock)
                 };
                 let reply = replied.into_reply();
                 self.downstream.send_reply(reply).await

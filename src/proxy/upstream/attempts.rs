@@ -16,6 +16,7 @@ pub struct Attempts {
     current: Option<ServerAddress>,
     unreachable: Vec<(ServerAddress, UpstreamError)>,
     count: usize,
+    was_sent: bool,
     may_resend: bool,
     is_resend: bool,
 }
@@ -55,6 +56,21 @@ impl Attempts {
     /// The server that [`Self::next_server`] gave last, unless it could not be reached.
     pub fn server(&self) -> Option<&ServerAddress> {
         self.current.as_ref()
+    }
+
+    /// Whether [`Self::next_server`] would still give a server for another try.
+    pub fn has_tries_left(&self) -> bool {
+        self.count < MAX_ATTEMPTS
+    }
+
+    /// Call it once there is a connection, before the request is written to it.
+    pub fn connected(&mut self) {
+        self.was_sent = true;
+    }
+
+    /// Whether a server may have had any of the request.
+    pub fn was_sent(&self) -> bool {
+        self.was_sent
     }
 
     /// Nothing was sent, so any request may go on to the next server.

@@ -271,13 +271,16 @@ impl Balancer {
         let was_tried = |address: &ServerAddress| tried.iter().any(|(other, _)| other == address);
         let servers = self.servers.0.load();
         if servers.len() > 1 {
-            let is_untried = |backend: &Backend| !was_tried(&backend.addr);
-            let is_preferred =
-                |backend: &Backend| is_untried(backend) && !self.is_avoided(&backend.addr, now);
-            let preferred = self.pick_healthy(lane, servers.len(), is_preferred);
-            let healthy = preferred.or_else(|| self.pick_healthy(lane, servers.len(), is_untried));
-            if healthy.is_some() {
-                return healthy;
+            // Each round asks less of a server than the last.
+            for (needs_health, may_be_avoided) in [(true, false), (true, true), (false, false)] {
+                let accepts = |backend: &Backend, is_healthy: bool| {
+                    (is_healthy || !needs_health)
+                        && !was_tried(&backend.addr)
+                        && (may_be_avoided || !self.is_avoided(&backend.addr, now))
+                };
+                if let Some(address) = self.rotate(lane, servers.len(), accepts) {
+                    return Some(address);
+                }
             }
         }
         servers
@@ -287,22 +290,22 @@ impl Balancer {
             .cloned()
     }
 
-    fn pick_healthy(
+    /// The next server that `accepts` takes, given whether it is healthy.
+    fn rotate(
         &self,
         lane: Lane,
         servers: usize,
-        accepts: impl Fn(&Backend) -> bool,
+        accepts: impl Fn(&Backend, bool) -> bool,
     ) -> Option<ServerAddress> {
         if lane == Lane::COMMON {
-            let is_fit = |backend: &Backend, is_healthy: bool| is_healthy && accepts(backend);
-            return Some(self.rotation.select_with(b"", 4 * servers, is_fit)?.addr);
+            return Some(self.rotation.select_with(b"", 4 * servers, accepts)?.addr);
         }
         // A sign-in takes several requests, which must all reach one server.
         let backends = self.rotation.backends();
         let all = backends.get_backend();
         let fit: Vec<_> = all
             .iter()
-            .filter(|backend| backends.ready(backend) && accepts(backend))
+            .filter(|backend| accepts(backend, backends.ready(backend)))
             .collect();
         let position = (lane.key() as usize).checked_rem(fit.len())?;
         Some(fit[position].addr.clone())

@@ -243,6 +243,15 @@ impl Site {
         super::count(&self.statuses(request, times), 200)
     }
 
+    /// Sends only the head, and waits until tidegate asks for the body.
+    pub fn begin_body(&self, request: Request) -> Client {
+        let bytes = request.header("Expect", "100-continue").bytes();
+        let mut client = self.connect();
+        client.write(&bytes[..memchr::memmem::find(&bytes, b"\r\n\r\n").unwrap() + 4]);
+        client.expect("HTTP/1.1 100 Continue\r\n\r\n");
+        client
+    }
+
     pub fn admin(&self, request: &Request) -> Message {
         Client::connect(self.admin_address(), None).send(request)
     }

@@ -61,6 +61,7 @@ pub async fn forward(
                     }
                 }
             };
+        attempts.connected();
         exchange = Exchange {
             server: BufferedSocket::new(socket),
             upload: Upload::default(),

@@ -117,6 +117,7 @@ impl ProxyHttp for Hooks {
             return Error::e_explain(ErrorType::InvalidCert, cause);
         }
         exchange.is_connected = true;
+        exchange.attempts.connected();
         exchange.last_progress = now;
         Ok(())
     }
@@ -184,7 +185,9 @@ impl ProxyHttp for Hooks {
         let write_failed =
             error.etype == ErrorType::WriteError && error.esource == ErrorSource::Upstream;
         let was_closed = error.retry() || write_failed;
-        let can_resend = !exchange.is_abandoned && exchange.upload.can_be_resent();
+        let can_resend = !exchange.is_abandoned
+            && exchange.upload.can_be_resent()
+            && exchange.attempts.has_tries_left();
         let may_resend =
             was_unprocessed(&error) || (was_closed && exchange.attempts.resend(was_reused));
         error.set_retry(can_resend && may_resend);

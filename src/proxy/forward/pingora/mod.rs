@@ -20,7 +20,7 @@ use crate::message::{Header, Headers, lines_of};
 use crate::proxy::deadline::Interrupt;
 use crate::proxy::downstream::{Downstream, Next};
 use crate::proxy::http1::{BadResponse, Framing, ResponseHead};
-use crate::proxy::upstream::{Attempts, Balancer, MAX_ATTEMPTS};
+use crate::proxy::upstream::{Attempts, Balancer, Lane, MAX_ATTEMPTS};
 use crate::reply::Problem;
 use exchange::{Exchange, SharedExchange};
 use futures_util::future::maybe_done;
@@ -75,8 +75,10 @@ pub async fn forward(
     attempts: &mut Attempts,
     now: MonoTime,
 ) -> Result<(), ForwardError> {
-    let claim = relay.downstream.claim();
-    request.options.h2_window = memory::choose_h2_window(upstream, claim);
+    // The window is part of the pool's key, so all the requests of a sign-in keep the narrow one.
+    if request.options.lane == Lane::COMMON && !request.options.is_upgrade {
+        request.options.h2_window = memory::choose_h2_window(upstream, relay.downstream.claim());
+    }
     let mut buffers = Buffers::new(request.upload.read_so_far());
     let exchange = Exchange::new(
         upstream.clone(),
