@@ -41,7 +41,6 @@ pub async fn forward(
     attempts: &mut Attempts,
     mut now: MonoTime,
 ) -> Result<(), ForwardError> {
-    let timeouts = &upstream.config.timeouts;
     let mut exchange;
     let head = loop {
         let may_reuse = !attempts.is_resend();
@@ -65,8 +64,8 @@ pub async fn forward(
         exchange = Exchange {
             server: BufferedSocket::new(socket),
             upload: Upload::default(),
-            timeout: timeouts.response,
-            give_up_at: now + timeouts.response,
+            timeout: upstream.config.timeouts.response,
+            give_up_at: now + upstream.config.timeouts.response,
             is_tunnel: false,
         };
         match exchange.request_head(relay, &message, attempts).await {
@@ -88,26 +87,27 @@ pub async fn forward(
 
     let mut framing = head.framing;
     exchange.is_tunnel = head.is_switch;
-    exchange.timeout = timeouts.idle;
+    exchange.timeout = upstream.config.timeouts.idle;
     now = relay.responded_at().unwrap_or(now);
     let last_piece = loop {
-        let server = &mut exchange.server;
-        let piece = framing.step(server.input.data())?;
+        let piece = framing.step(exchange.server.input.data())?;
         if framing.is_done() {
             break piece;
         }
         if piece.end > 0 {
             let used = piece.end;
-            relay.body(&server.input.data()[piece], Next::More).await?;
+            relay
+                .body(&exchange.server.input.data()[piece], Next::More)
+                .await?;
             if used >= MIN_STREAMING_READ {
-                choose_buffer(server, used, relay.downstream.claim());
+                choose_buffer(&mut exchange.server, used, relay.downstream.claim());
             }
-            server.input.consume(used);
+            exchange.server.input.consume(used);
             continue;
         }
         relay.flush().await?;
         now = relay.clock.now();
-        exchange.give_up_at = now + timeouts.idle;
+        exchange.give_up_at = now + upstream.config.timeouts.idle;
         match poll_fn(|cx| exchange.poll_body(cx, relay, &mut framing)).await {
             Ok(count) => choose_buffer(&mut exchange.server, count, relay.downstream.claim()),
             Err(ForwardError::Closed) if framing == Framing::UntilClose => break 0..0,
@@ -120,7 +120,10 @@ pub async fn forward(
         relay
             .body(&exchange.server.input.data()[last_piece], Next::End)
             .await?;
-        return Box::pin(exchange.finish_upload(relay.downstream, timeouts.response)).await;
+        return Box::pin(
+            exchange.finish_upload(relay.downstream, upstream.config.timeouts.response),
+        )
+        .await;
     }
     // Bytes beyond the response would be read as the response to someone else's request.
     let has_surplus = exchange.server.input.len() > last_piece.end;
@@ -132,7 +135,7 @@ pub async fn forward(
             upstream,
             server,
             exchange.server.socket,
-            now + timeouts.reuse,
+            now + upstream.config.timeouts.reuse,
         );
     }
     Ok(relay

@@ -34,7 +34,7 @@ impl Upload {
         !self.needs_flush && downstream.is_body_done()
     }
 
-    /// Moves at most one piece, so that the other direction gets its turn.
+    /// Moves at most one piece, so that the other direction gets its turn. Call it until [`Self::is_whole`].
     #[inline(never)]
     pub fn step(
         &mut self,
@@ -42,7 +42,7 @@ impl Upload {
         downstream: &mut impl Downstream,
         server: &mut BufferedSocket,
     ) -> Result<Step, ForwardError> {
-        if self.is_broken || self.is_whole(downstream) {
+        if self.is_broken {
             return Ok(Step::Ended);
         }
         if self.needs_flush {
