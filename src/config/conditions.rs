@@ -243,6 +243,12 @@ fn crawler_test(text: &str, server: &Server) -> Result<CrawlerTest, &'static str
 
 /// Finds any of the words in one pass over a value, in any letter case.
 fn word_matcher(words: &Spanned<Words>, source: &Source) -> Option<AhoCorasick> {
+    if words.is_empty() {
+        source.note(
+            &words.span,
+            "`contains` is empty, so no request fits this `when` or `unless`: list a word, or remove the key",
+        );
+    }
     let patterns = words.each().map(|word| word.value);
     let built = AhoCorasick::builder()
         .ascii_case_insensitive(true)

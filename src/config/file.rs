@@ -100,11 +100,11 @@ tables! {
 
     TestCaller {
         /// Its account.
-        account: Option<Scalar>,
+        account: Option<Value>,
         /// Its app.
-        app: Option<Scalar>,
+        app: Option<Value>,
         /// Its plan.
-        plan: Option<Scalar>,
+        plan: Option<Value>,
         /// The other claims of its token.
         claims: Named<Value>,
     }
@@ -196,7 +196,7 @@ tables! {
         memory_per_address: Option<Value>,
         /// How much of `memory` one HTTP/2 connection may use, besides one body. Default: "16MiB".
         memory_per_connection: Option<Value>,
-        /// The total size of the MCP bodies held for inspection at once. Default: "256MiB".
+        /// The total size of the bodies held at once, to read MCP calls, calls of models or a field. Default: "256MiB".
         inspected: Option<Value>,
         /// How much of `inspected` one address may use. Default: an eighth.
         inspected_per_address: Option<Value>,
@@ -581,7 +581,7 @@ tables! {
         /// The smallest Retry-After to send, in seconds, or false for no header. Default: the true
         /// wait.
         retry_after: Option<Value>,
-        /// May use ${retry_after}, ${limit}, ${remaining}, ${reset}, ${window}, ${policy}, ${request_id} and ${path}.
+        /// May use ${retry_after}, ${limit}, ${remaining}, ${reset}, ${window}, ${detail}, ${policy}, ${request_id} and ${path}.
         body: Option<Text>,
     }
 

@@ -456,7 +456,15 @@ fn outcomes(table: &file::Limit, source: &Source) -> Outcomes {
             );
             Outcomes::All
         }
-        (Some(counted), None) => Outcomes::Only(read(counted)),
+        (Some(counted), None) => {
+            if counted.is_empty() {
+                source.note(
+                    &counted.span,
+                    "`count_status` is empty, so every response is refunded: list a status, or remove the key",
+                );
+            }
+            Outcomes::Only(read(counted))
+        }
         (None, Some(refunded)) => Outcomes::Except(read(refunded)),
         (None, None) => Outcomes::All,
     }

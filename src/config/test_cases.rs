@@ -7,9 +7,11 @@ use super::location;
 use super::redact::redacted;
 use super::source::Source;
 use super::units::{self, header_name};
-use super::values::{Spanned, text};
+use super::values::{Scalar, Spanned, text};
 use crate::address::{Address, AddressRange};
-use crate::caller::Identity;
+use crate::caller::{self, Identity};
+use crate::message::field_values;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A test sends each of its requests, which takes a few seconds for this many.
@@ -50,36 +52,75 @@ pub(crate) enum Passes {
 }
 
 pub(super) fn compile(file: &File, credentials: &Credentials, source: &Source) -> Vec<TestCase> {
-    let keys_file = file.credentials.keys_file.as_ref().map(location::of);
-    let path = keys_file
-        .as_ref()
-        .and_then(|location| location.file.as_ref());
-    let lacks_keys = path.is_some_and(|path| source.is_stand_in(&path.span));
+    let lacks_keys = file.credentials.keys_file.as_ref().is_some_and(|key| {
+        let path = location::of(key).value.file;
+        source.is_stand_in(&key.span) || path.is_some_and(|path| source.is_stand_in(&path.span))
+    });
     let mut cases = Vec::new();
     for table in &file.tests {
-        let mut names = table.headers.keys();
-        if lacks_keys && names.any(|name| credentials.may_be_in(&name.to_lowercase())) {
+        // A test that is not run is still checked for errors.
+        let case = test_case(table, source);
+        let may_need_keys = |case: &TestCase| has_credential(table, &case.url, credentials);
+        if spans_of_values(table).any(|span| source.is_stand_in(span)) {
+            source.note(
+                &table.span,
+                "this test is not run, since it needs that variable",
+            );
+        } else if lacks_keys && case.as_ref().is_some_and(may_need_keys) {
             source.note(
                 &table.span,
                 "this test is not run, since it may need `keys_file`",
             );
         } else {
-            cases.extend(test_case(table, source));
+            cases.extend(case);
         }
     }
     cases
 }
 
+/// Where each value is that a test's result depends on.
+fn spans_of_values(table: &file::Test) -> impl Iterator<Item = &Range<usize>> {
+    // With no `..`, a new key does not compile until it is listed here.
+    let file::Test {
+        name: _,
+        request,
+        headers,
+        body,
+        from,
+        caller,
+        upstream_status,
+        route,
+        upstream,
+        passes,
+        refused_by,
+        status,
+    } = table;
+    let texts = [request, body, from, route, upstream, refused_by];
+    let texts = texts.into_iter().flatten().chain(headers.values());
+    let numbers = [upstream_status, status].into_iter().flatten();
+    let of_caller = caller.iter().flat_map(|caller| {
+        let names = [&caller.account, &caller.app, &caller.plan];
+        names.into_iter().flatten().chain(caller.claims.values())
+    });
+    texts
+        .map(|text| &text.span)
+        .chain(numbers.map(|number| &number.span))
+        .chain(of_caller.chain(passes).map(|value| &value.span))
+}
+
+/// Whether a test's headers, or the query of its `url`, may hold a credential.
+fn has_credential(table: &file::Test, url: &str, credentials: &Credentials) -> bool {
+    let query = url.split_once('?').map_or("", |(_, query)| query);
+    let is_in_query = |place: &caller::Source| match place {
+        caller::Source::Query(name) => field_values(query.as_bytes(), name).next().is_some(),
+        _ => false,
+    };
+    let mut names = table.headers.keys();
+    names.any(|name| credentials.may_be_in(&name.to_lowercase()))
+        || credentials.from.iter().any(is_in_query)
+}
+
 fn test_case(table: &Spanned<file::Test>, source: &Source) -> Option<TestCase> {
-    let texts = [&table.request, &table.body, &table.from].into_iter();
-    let mut inputs = texts.flatten().chain(table.headers.values());
-    if inputs.any(|input| source.is_stand_in(&input.span)) {
-        source.note(
-            &table.span,
-            "this test is not run, since it needs that variable",
-        );
-        return None;
-    }
     let names = [&table.route, &table.upstream, &table.refused_by];
     if names.iter().all(|key| key.is_none()) && table.passes.is_none() && table.status.is_none() {
         let message = "this test expects nothing: add `route`, `upstream`, `passes` or `status`";
@@ -108,9 +149,13 @@ fn test_case(table: &Spanned<file::Test>, source: &Source) -> Option<TestCase> {
     let (method, url) = source.read(written, request)?;
     // A query may hold a key.
     let path = url.split('?').next().unwrap_or_default();
+    let name = table
+        .name
+        .clone()
+        .filter(|name| !source.is_stand_in(&name.span));
     Some(TestCase {
         line: source.line_of(&table.span),
-        name: owned(&table.name).unwrap_or_else(|| format!("{method} {}", redacted(path))),
+        name: owned(&name).unwrap_or_else(|| format!("{method} {}", redacted(path))),
         method,
         url,
         headers,
@@ -155,10 +200,11 @@ fn caller(table: &Spanned<file::TestCaller>, source: &Source) -> Arc<Identity> {
         .claims
         .iter()
         .map(|(name, value)| (name.as_str().into(), value.value.clone().into()));
+    let owned = |key: &Option<Spanned<Scalar>>| key.clone().map(|name| name.value.into());
     Arc::new(Identity {
-        account: table.account.clone().map(Into::into),
-        app: table.app.clone().map(Into::into).unwrap_or_default(),
-        plan: table.plan.clone().map(Into::into),
+        account: owned(&table.account),
+        app: owned(&table.app).unwrap_or_default(),
+        plan: owned(&table.plan),
         claims: claims.collect(),
         ..Identity::default()
     })

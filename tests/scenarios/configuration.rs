@@ -305,6 +305,21 @@ fn a_wrong_type_a_repeat_or_an_empty_name_names_its_key() {
 }
 
 #[test]
+fn an_empty_list_that_turns_a_limit_off_loads_with_a_note() {
+    for (key, note) in [
+        (
+            "when = { header = 'user-agent', contains = [] }",
+            "`contains` is empty",
+        ),
+        ("count_status = []", "`count_status` is empty"),
+    ] {
+        let file = START.to_owned() + &one_limit(&format!("rate = '5/min'\n{key}"));
+        let site = crate::teams::folder(&[("tidegate.toml", &file)]);
+        assert_has(&output(&mut crate::teams::check(&site)), note);
+    }
+}
+
+#[test]
 fn check_notes_what_would_mean_more_in_another_proxy() {
     let notes = |file: &str| {
         let site = crate::teams::folder(&[("tidegate.toml", &format!("{START}{file}"))]);

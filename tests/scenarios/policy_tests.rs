@@ -195,3 +195,59 @@ fn no_test_sees_the_counts_bans_or_new_counters_of_another() {
     let site = folder(&[("tidegate.toml", &file)]);
     assert_has(&output(&mut check(&site)), "80 tests passed");
 }
+
+#[test]
+fn without_secrets_only_the_tests_that_need_one_are_left_out() {
+    let file = |keys_file: &str, test: &str| {
+        format!(
+            "{START}credentials = {{ keys_file = {keys_file}, from = ['bearer', 'query:key'] }}
+             limits.api = {{ rate = '5/min', per = 'account', anonymous = '1/min' }}
+             routes = [{{ paths = '/**', limits = 'api' }}]
+             [[tests]]
+             {test}
+             [[tests]]
+             name.env = 'UNSET'
+             request = 'GET /?page=2'
+             passes = 1"
+        )
+    };
+    let site = folder(&[]);
+    let assert_left_out = |keys_file: &str, test: &str, cause: &str| {
+        site.write("tidegate.toml", file(keys_file, test));
+        let said = output(check(&site).arg("--no-secrets"));
+        assert_has(&said, "1 test passed");
+        assert_has(
+            &said,
+            &format!("tidegate.toml:6: this test is not run, since it {cause}"),
+        );
+    };
+    for keys_file in ["'absent'", "{ env = 'UNSET' }", "{ file.env = 'UNSET' }"] {
+        for request in [
+            "'GET /?key=abc'",
+            "'GET /'\nheaders.Authorization = 'Bearer abc'",
+        ] {
+            let test = format!("passes = 5\nrequest = {request}");
+            assert_left_out(keys_file, &test, "may need `keys_file`");
+        }
+    }
+    for keys in [
+        "caller.account.env = 'UNSET'",
+        "caller = { account = 'a', app.env = 'UNSET' }",
+        "caller = { account = 'a', plan.env = 'UNSET' }",
+        "caller = { account = 'a', claims.org.env = 'UNSET' }",
+        "route.env = 'UNSET'",
+        "status.env = 'UNSET'",
+        "upstream_status.env = 'UNSET'",
+    ] {
+        let test = format!("request = 'GET /'\npasses = 9\n{keys}");
+        assert_left_out("'absent'", &test, "needs that variable");
+    }
+    site.write(
+        "tidegate.toml",
+        file("'absent'", "request = 'GET /?key=abc'"),
+    );
+    assert_has(
+        &errors(check(&site).arg("--no-secrets"))[0],
+        "expects nothing",
+    );
+}
