@@ -268,6 +268,18 @@ impl Policy {
         RouteIndex::new(self.routes.len() - 1)
     }
 
+    /// The `when` and `unless` of each limit and each route.
+    pub(crate) fn filters(&self) -> impl Iterator<Item = &Filter> {
+        let of_limits = self.limits.iter().map(|limit| &limit.filter);
+        of_limits.chain(self.routes.iter().map(|route| &route.filter))
+    }
+
+    /// Whether any limit counts by a value in this part of a request.
+    pub(crate) fn counts_by(&self, place: Place) -> bool {
+        let mut words = self.limits.iter().flat_map(|limit| &limit.per);
+        words.any(|per| matches!(per, Per::Value(own, _) if *own == place))
+    }
+
     /// A source without which the node is not ready, and that has had no copy yet.
     pub(crate) fn awaited_source(&self) -> Option<&Remote> {
         let is_awaited = |source: &&UrlSource| source.is_needed && !source.has_copy;

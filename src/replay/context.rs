@@ -1,9 +1,9 @@
-//! What the readers of all formats share: the headers to keep, the times, and how to find the caller.
+//! What the readers of all formats share: what to keep of a request, the times, and how to find the caller.
 
 use super::line::LineError;
 use super::time::Times;
 use crate::address::{Address, Ranges};
-use crate::config::Policy;
+use crate::config::{Filter, Place, Policy};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -11,6 +11,8 @@ use std::sync::Arc;
 pub(super) struct Context {
     /// The request headers that can matter to the policy, in lower case. Others are dropped.
     pub wanted_headers: Vec<String>,
+    /// Whether the policy reads queries. Otherwise they are dropped.
+    pub wants_query: bool,
     pub times: Times,
     trusted_proxies: Arc<Ranges>,
 }
@@ -18,12 +20,16 @@ pub(super) struct Context {
 impl Context {
     pub fn new(policy: &Policy) -> Self {
         let proxies = &policy.server.proxies;
-        let mut wanted_headers: Vec<_> = policy.logged_headers.iter().cloned().collect();
+        let mut wanted_headers = headers_of_rules(policy);
         if !proxies.trusted.is_empty() {
             wanted_headers.push(proxies.address_header.clone());
         }
         Self {
             wanted_headers,
+            // A field that is not in the body is looked for in the query.
+            wants_query: policy.counts_by(Place::Query)
+                || policy.counts_by(Place::Body)
+                || policy.filters().any(Filter::reads_query),
             times: Times::default(),
             trusted_proxies: Arc::new(proxies.trusted.clone()),
         }
@@ -59,6 +65,18 @@ impl Context {
         }
         parse_address(rest.trim_ascii()).ok_or(LineError::Address)
     }
+}
+
+/// The request headers that limits and routes look at, in lower case. Unlike tidegate's own log,
+/// another server's may have those that hold secrets.
+pub(super) fn headers_of_rules(policy: &Policy) -> Vec<String> {
+    let mut names = policy.logged_headers.clone();
+    let of_filters = policy.filters().flat_map(Filter::headers);
+    names.extend(of_filters.map(str::to_ascii_lowercase));
+    if policy.counts_by(Place::Cookie) {
+        names.insert("cookie".into());
+    }
+    names.into_iter().collect()
 }
 
 /// Parses an IP address with or without a port, or the word for a Unix socket.

@@ -197,7 +197,7 @@ impl<'a> Json<'a> {
             required(request.uri.as_ref(), "uri")?,
             request.host.as_ref().map_or("", |host| &host.0),
         ];
-        let line = Line::new(time, caller, parts, self.status)?;
+        let line = Line::new(time, caller, parts, self.status, context.wants_query)?;
         match request.headers {
             Some(headers) => Ok(line.with_headers(wanted_headers(headers.get(), "", context)?)),
             None => Ok(line),
@@ -215,7 +215,13 @@ impl<'a> Json<'a> {
             required(self.request_path.as_ref(), "RequestPath")?,
             self.request_host.as_ref().map_or("", |host| &host.0),
         ];
-        let line = Line::new(time, caller, parts, self.downstream_status)?;
+        let line = Line::new(
+            time,
+            caller,
+            parts,
+            self.downstream_status,
+            context.wants_query,
+        )?;
         // Traefik logs no header by default, and the search spares those lines a second parse.
         if !text.contains("\"request_") {
             return Ok(line);
@@ -333,6 +339,9 @@ impl<'de> Visitor<'de> for WantedHeaders<'_> {
                 continue;
             };
             let value = match members.next_value()? {
+                HeaderValue::Lines(lines) if name.eq_ignore_ascii_case("cookie") => {
+                    lines.join("; ")
+                }
                 HeaderValue::Lines(lines) => lines.join(", "),
                 HeaderValue::Joined(value) => value,
             };
@@ -350,7 +359,7 @@ fn tidegate(json: Json, context: &mut Context) -> Result<Line, LineError> {
         required(json.path.as_ref(), "path")?,
         required(json.host.as_ref(), "host")?,
     ];
-    let mut line = Line::new(time, caller, parts, json.status)?;
+    let mut line = Line::new(time, caller, parts, json.status, context.wants_query)?;
     line.is_own = true;
 
     // The log records what some headers meant. Headers with the same meaning are made up for them.

@@ -77,12 +77,14 @@ pub struct Line {
     pub has_whole_seconds: bool,
     /// Whether the logged time names no time zone.
     pub lacks_zone: bool,
+    /// Whether the target has a query. That is kept only if the policy reads queries.
+    pub has_query: bool,
     /// Whatever else the log has. It is boxed because most lines have nothing else.
     pub details: Option<Box<Details>>,
-    /// The method, the path and the host, joined. Most fit inline, which saves the gate's thread a
+    /// The method, the target and the host, joined. Most fit inline, which saves the gate's thread a
     /// cache miss.
     text: SmallVec<u8, 48>,
-    /// Where the method and the path end in `text`.
+    /// Where the method and the target end in `text`.
     ends: [u32; 2],
 }
 
@@ -104,11 +106,11 @@ pub struct Details {
 }
 
 impl Line {
-    /// The method, the path and the host.
+    /// The method, the target and the host.
     pub fn request(&self) -> [&str; 3] {
-        let [method, path] = self.ends.map(|end| end as usize);
+        let [method, target] = self.ends.map(|end| end as usize);
         let text = self.text.to_str().unwrap_or_default();
-        [&text[..method], &text[method..path], &text[path..]]
+        [&text[..method], &text[method..target], &text[target..]]
     }
 
     /// Fails if the method and target are not those of an HTTP request.
@@ -117,6 +119,7 @@ impl Line {
         address: Address,
         [method, target, host]: [&str; 3],
         status: u16,
+        keeps_query: bool,
     ) -> Result<Self, LineError> {
         let (host, target) = split_url(target).unwrap_or((host, target));
         let path = split_target(target).0;
@@ -126,9 +129,10 @@ impl Line {
         if !is_method || !is_path {
             return Err(LineError::Request);
         }
-        let ends = [method.len() as u32, (method.len() + path.len()) as u32];
+        let target = if keeps_query { target } else { path };
+        let ends = [method.len() as u32, (method.len() + target.len()) as u32];
         let mut text = SmallVec::new();
-        for part in [method, path, host] {
+        for part in [method, target, host] {
             text.extend(part.as_bytes());
         }
         Ok(Self {
@@ -139,6 +143,7 @@ impl Line {
             is_address_from_header: false,
             has_whole_seconds: time.is_whole,
             lacks_zone: time.lacks_zone,
+            has_query: target.len() > path.len(),
             details: None,
             text,
             ends,

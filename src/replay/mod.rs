@@ -1,6 +1,7 @@
 //! Runs access logs through the real gate, on the logs' own clock.
 
 mod bans;
+mod caveats;
 mod context;
 mod escapes;
 mod json;
@@ -13,6 +14,7 @@ mod reader;
 mod report;
 mod text;
 mod time;
+mod timeline;
 mod variables;
 mod visitors;
 mod wrappers;
@@ -23,7 +25,7 @@ pub use parser::Parser;
 pub use reader::Input;
 pub use report::{LimitReport, Report};
 
-use crate::clock::{Clock, MonoTime, Span, VirtualClock, WallTime};
+use crate::clock::{Clock, VirtualClock};
 use crate::config::Policy;
 use crate::gate::{Gate, Verdict};
 use crate::message::{Header, Headers, Request};
@@ -32,44 +34,42 @@ use anyhow::{Result, bail};
 use futures_util::FutureExt;
 use line::Line;
 use reader::Merged;
-use report::Tallies;
+use report::{Response, Tallies};
 use smallvec::SmallVec;
 use std::sync::Arc;
+use timeline::Timeline;
 
 /// What stands for an MCP body in a log that has none.
 const ONE_CALL: &[u8] = br#"{"method":"tools/call"}"#;
-/// The virtual clock holds this much. A line from further on is taken to be at its end.
-const MAX_LOG_SPAN: Span = crate::counter::MAX_PERIOD.times(30);
 
 /// With a `format`, the logs are read in that one alone. `progress` hears now and then how many lines
 /// have been replayed.
 pub fn replay(
-    policy: Policy,
+    mut policy: Policy,
     inputs: Vec<Input>,
     format: Option<LogFormat>,
     mut progress: impl FnMut(u64),
 ) -> Result<Report> {
     let mut lines = Merged::start(inputs, &Parser::new(&policy, format));
+    // A query or a header that is kept for a rule may also hold a key. Callers would then be known
+    // or not by the chance of which rules there are.
+    policy.credentials.from.clear();
     let gate = Arc::new(Gate::offline(policy)?);
-    let (clock, mut tallies, mut start) =
-        (VirtualClock::default(), Tallies::new(&gate.policy), None);
-    let mut latest = WallTime::ZERO;
+    let clock = VirtualClock::default();
+    let mut tallies = Tallies::new(&gate.policy);
+    let mut timeline = None;
     while let Some(line) = lines.next()? {
-        let start = *start.get_or_insert_with(|| {
-            clock.jump_to(line.time);
-            line.time
-        });
-        tallies.late += u64::from(line.time < latest);
-        latest = latest.max(line.time);
-        clock.set(MonoTime::ZERO + latest.since(start).min(MAX_LOG_SPAN));
+        let timeline = timeline.get_or_insert_with(|| Timeline::starting_at(line.time));
+        tallies.caveats.late += u64::from(line.time < timeline.times.end);
+        timeline.move_to(line.time, &clock)?;
         replay_line(&gate, line, &clock, &mut tallies);
-        if tallies.requests % (1 << 16) == 0 {
+        if tallies.requests.is_multiple_of(1 << 16) {
             progress(tallies.requests);
         }
     }
     let left_out = lines.left_out();
-    if let Some(start) = start {
-        return Ok(tallies.report(&gate.policy, start..latest, left_out));
+    if let Some(timeline) = timeline {
+        return Ok(tallies.report(&gate.policy, timeline.times, left_out));
     }
     match left_out.first_unreadable {
         Some(first) => bail!("no request could be read. The first unreadable line is {first}"),
@@ -125,12 +125,23 @@ fn replay_line(gate: &Arc<Gate>, line: &Line, clock: &VirtualClock, tallies: &mu
         return;
     };
     let is_refused = verdict.outcome() == Some(Outcome::Refused);
-    tallies.add(&verdict, &request, line, is_refused, clock.now());
+    let costs = lines(details.map_or(&[], |details| &details.costs));
     // A status of zero says that the request ended before any response.
+    let response = (line.status != 0).then(|| Response {
+        status: line.status,
+        headers: Headers::new(&costs),
+    });
+    tallies.add(
+        &verdict,
+        &request,
+        line,
+        response.as_ref(),
+        is_refused,
+        clock.now(),
+    );
     if let Verdict::Forward(admitted) = verdict
-        && line.status != 0
+        && let Some(response) = &response
     {
-        let costs = lines(details.map_or(&[], |details| &details.costs));
-        admitted.settle(line.status, &Headers::new(&costs), clock);
+        admitted.settle(response.status, &response.headers, clock);
     }
 }

@@ -43,14 +43,16 @@ enum Attempt {
 }
 
 impl Parser {
-    /// Makes a parser that keeps only the headers which `policy` can act on. With a `format` it
-    /// reads no other, since a line that does not match might pass for another and be misread.
+    /// Makes a parser that keeps only the headers and queries which `policy` can act on. With a
+    /// `format` it reads no other, since a line that does not match might pass for another and be
+    /// misread.
     pub fn new(policy: &Policy, format: Option<LogFormat>) -> Self {
         let context = Context::new(policy);
         let has_user_format = format.is_some();
         let mut patterns = format.map_or_else(text::built_in_patterns, |format| vec![format.0]);
         let is_secret = |variable: &str| {
-            variable == "request_body"
+            matches!(variable, "request_body" | "args" | "query_string")
+                || variable.starts_with("arg_")
                 || variable.starts_with("cookie_")
                 || header_of(variable).is_some_and(|name| policy.credentials.may_be_in(&name))
         };
@@ -69,7 +71,7 @@ impl Parser {
         }
     }
 
-    /// Whether the format logs credentials, so that no message may quote a line.
+    /// Whether the format may log credentials, so that no message may quote a line.
     pub(super) fn may_see_secrets(&self) -> bool {
         self.may_see_secrets
     }

@@ -104,14 +104,17 @@ impl Pattern {
             }
             let second = self.steps.remove(index);
             let first = &mut self.steps[index - 1];
-            // The query is cut off a path later.
+            // The path's value then holds the query too.
             if first.is_path() && matches!(&*second.name, "is_args" | "args" | "query_string") {
                 continue;
             }
-            if first.field.is_some() || second.field.is_some() {
+            // A query may be lost in the joined value, as `$args` is in `$is_args$args`.
+            let is_needed = |step: &Step| step.field.is_some_and(|field| field != Field::Query);
+            if is_needed(first) || is_needed(&second) {
                 bail!("nothing separates ${} from ${}", first.name, second.name);
             }
             first.shape = Shape::Text;
+            first.field = None;
             first.header = None;
         }
         Ok(())

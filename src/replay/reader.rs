@@ -24,6 +24,10 @@ const MAX_HELD_LINES: usize = 50_000;
 const MAX_LINE_LENGTH: u64 = 1 << 20;
 /// The report quotes this many bytes of the first unreadable line.
 const MAX_SHOWN_LENGTH: usize = 200;
+/// The quote ends at the first of these, since a secret may follow: in a query, in a parameter or
+/// cookie that stands alone, or among the headers of Caddy or Traefik. In a line that cannot be
+/// read, there is no telling where that ends.
+const SECRET_MARKS: [&str; 4] = ["?", "=", "\"headers", "\"request_"];
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// One log to replay.
@@ -295,7 +299,11 @@ fn describe(text: &str, mut error: LineError, parser: &Parser) -> String {
         return error.to_string();
     }
     let start = &text[..text.floor_char_boundary(MAX_SHOWN_LENGTH)];
-    format!("{error}: {start:?}")
+    let marks = SECRET_MARKS.iter().filter_map(|mark| start.find(mark));
+    match marks.min() {
+        Some(end) => format!("{error}: {:?}...", &start[..end]),
+        None => format!("{error}: {start:?}"),
+    }
 }
 
 #[cfg(test)]

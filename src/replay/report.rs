@@ -4,16 +4,17 @@
 //! gives the histogram of peaks, and the settings that would have spared nearly every caller.
 
 use super::bans::{BanTally, Banned};
+use super::caveats::Caveats;
 use super::line::Line;
 use super::models::{ModelReport, ModelTallies};
 use super::reader::LeftOut;
 use super::visitors::{CrawlerReport, NetworkReport, Visitors};
 use crate::clock::{MonoTime, WallTime};
-use crate::config::{Allowance, Limit, Per, Policy};
+use crate::config::{Allowance, Limit, Policy};
 use crate::counter::{Algorithm, Key, Rate, Usage};
 use crate::gate::{Charge, Decision, Ticket};
 use crate::index::TierIndex;
-use crate::message::Request;
+use crate::message::{Headers, Request};
 use crate::observe::{CounterLabel, timestamp};
 use rapidhash::RapidHashMap;
 use serde::Serialize;
@@ -90,8 +91,8 @@ pub struct LimitReport {
     pub most_banned: Vec<Banned>,
     /// A histogram of callers, by their highest use in one window or one burst.
     pub peaks: Vec<Bar>,
-    /// The lowest setting that would have refused none of 99% of the callers. It is `None` if no
-    /// request was counted.
+    /// The lowest setting that covers the peaks of 99% of the callers, and so refuses none of them.
+    /// It is `None` if no request was counted.
     pub spares_99: Option<String>,
     /// The same for 99.9% of the callers.
     pub spares_99_9: Option<String>,
@@ -117,6 +118,13 @@ pub struct Bar {
     pub callers: u64,
 }
 
+/// What a log tells of a response.
+pub(super) struct Response<'a> {
+    pub status: u16,
+    /// Its cost headers.
+    pub headers: Headers<'a>,
+}
+
 /// What a caller would have used with no limit in its way.
 #[derive(Default)]
 struct Demand {
@@ -129,7 +137,10 @@ struct Demand {
 struct PendingCharge {
     key: Key,
     rate: Rate,
+    /// What it takes when the request is admitted.
     cost: u64,
+    /// What stays charged after the response.
+    settled_cost: u64,
     now: MonoTime,
     is_refused: bool,
 }
@@ -139,6 +150,8 @@ struct PendingCharge {
 struct Tally {
     requests: u64,
     refused: u64,
+    /// Whether any request had all the values that the limit counts by.
+    has_named_callers: bool,
     pending: Vec<PendingCharge>,
     demands: RapidHashMap<Key, Demand>,
     /// How often the sample has been halved. Keys are hashes, so keeping only those that start with
@@ -153,25 +166,13 @@ struct Tally {
 pub(super) struct Tallies {
     /// The requests replayed so far.
     pub requests: u64,
-    /// Those that came too far out of order to be replayed at their own time.
-    pub late: u64,
+    /// What the logs have lacked so far.
+    pub caveats: Caveats,
     refused: u64,
     /// By limit, then by tier.
     limits: Vec<RapidHashMap<TierIndex, Tally>>,
     models: ModelTallies,
     visitors: Visitors,
-    /// Whether any line was logged by a server other than tidegate.
-    has_foreign_lines: bool,
-    has_whole_seconds: bool,
-    lacks_zones: bool,
-    lacks_hosts: bool,
-    has_addresses_from_headers: bool,
-    /// Whether any line has a status.
-    has_statuses: bool,
-    /// The headers that rules look at, and that no line has had so far.
-    unseen_headers: Vec<String>,
-    /// The requests from private addresses.
-    from_private: u64,
 }
 
 impl Tallies {
@@ -184,19 +185,11 @@ impl Tallies {
             .collect();
         Self {
             requests: 0,
-            late: 0,
+            caveats: Caveats::new(policy),
             refused: 0,
             limits,
             models: ModelTallies::default(),
             visitors: Visitors::default(),
-            has_foreign_lines: false,
-            has_whole_seconds: false,
-            lacks_zones: false,
-            lacks_hosts: false,
-            has_addresses_from_headers: false,
-            has_statuses: false,
-            unseen_headers: policy.logged_headers.iter().cloned().collect(),
-            from_private: 0,
         }
     }
 
@@ -206,22 +199,13 @@ impl Tallies {
         ticket: &Ticket,
         request: &Request,
         line: &Line,
+        response: Option<&Response>,
         is_refused: bool,
         now: MonoTime,
     ) {
         self.requests += 1;
         self.refused += u64::from(is_refused);
-        self.has_foreign_lines |= !line.is_own;
-        self.has_whole_seconds |= line.has_whole_seconds;
-        self.lacks_zones |= line.lacks_zone;
-        self.has_addresses_from_headers |= line.is_address_from_header;
-        self.has_statuses |= line.status != 0;
-        if line.details.is_some() {
-            self.unseen_headers
-                .retain(|name| request.headers.named(name).next().is_none());
-        }
-        self.from_private += u64::from(ticket.caller().address.is_private());
-        self.lacks_hosts |= request.host.is_empty();
+        self.caveats.add(line, request, ticket.caller().address);
         if ticket.gate().policy.server.knows_provenance() {
             self.visitors.add(
                 ticket.caller().address,
@@ -247,14 +231,22 @@ impl Tallies {
             let is_counted = charge.cost > 0 && charge.rate().algorithm != Algorithm::Concurrent;
             if is_reached && is_counted {
                 let tally = self.limits[charge.limit].entry(charge.tier).or_default();
-                tally.add(charge, ticket, request, line.status, now);
+                tally.add(charge, ticket, request, response, now);
             }
         }
     }
 
     /// Finishes the report. `times` runs from the first request to the last.
     pub fn report(self, policy: &Policy, times: Range<WallTime>, left_out: LeftOut) -> Report {
-        let caveats = self.caveats(policy);
+        let lacking_values: Vec<_> = (policy.limits.iter().zip(&self.limits))
+            .filter(|(limit, tiers)| {
+                let is_by_address =
+                    !tiers.is_empty() && tiers.values().all(|tally| !tally.has_named_callers);
+                limit.has_chosen_value() && is_by_address
+            })
+            .map(|(limit, _)| limit)
+            .collect();
+        let caveats = self.caveats.report(policy, self.requests, &lacking_values);
         let mut limits = Vec::new();
         for (limit, tiers) in policy.limits.iter().zip(self.limits) {
             let mut tiers: Vec<_> = tiers
@@ -285,118 +277,31 @@ impl Tallies {
             caveats,
         }
     }
-
-    fn caveats(&self, policy: &Policy) -> Vec<String> {
-        let any_limit = |test: &dyn Fn(&Limit) -> bool| policy.limits.iter().any(test);
-        let late = format!(
-            "{} lines were too far out of order, and were taken as later than they say.",
-            self.late
-        );
-        let unseen_headers = format!(
-            "Rules look at headers that no line has: {}.",
-            self.unseen_headers.join(", ")
-        );
-        let caveats = [
-            (
-                self.has_foreign_lines,
-                "These logs hold no credentials, so every caller counts as anonymous.",
-            ),
-            (
-                self.has_foreign_lines,
-                "These logs hold no bodies, so on an MCP route each POST counts as one tool call.",
-            ),
-            (
-                self.has_foreign_lines && any_limit(&|limit| limit.cost_header.is_some()),
-                "These logs hold no `cost_header`, so each request has its route's cost.",
-            ),
-            (
-                self.has_foreign_lines && !self.unseen_headers.is_empty(),
-                &unseen_headers,
-            ),
-            (
-                self.has_foreign_lines && !self.has_statuses,
-                "No line has a status, so `count_status` refunds nothing.",
-            ),
-            (
-                self.has_addresses_from_headers,
-                "Some callers are known only from a header such as X-Forwarded-For, which they can forge unless your proxy sets it.",
-            ),
-            (
-                self.lacks_zones,
-                "Some times name no time zone, and are taken as UTC.",
-            ),
-            (
-                self.has_whole_seconds && any_limit(&|limit| limit.algorithm == Algorithm::Smooth),
-                "The times are whole seconds, so a second's requests come as one burst, which a smooth limit feels.",
-            ),
-            (
-                self.lacks_hosts
-                    && (policy.router.has_host_rules()
-                        || any_limit(&|limit| limit.per.contains(&Per::Host))),
-                "Some lines name no host: they count as one host, and match no route that lists hosts.",
-            ),
-            (
-                any_limit(&|limit| limit.algorithm == Algorithm::Concurrent),
-                "Requests are replayed one at a time, so concurrent limits refuse nobody.",
-            ),
-            (
-                self.has_foreign_lines && self.from_private * 2 > self.requests,
-                "Most callers have private addresses. If those are your proxies, log X-Forwarded-For and list them in `trusted_proxies`.",
-            ),
-            (
-                self.has_foreign_lines && policy.has_models,
-                "These logs hold no models or tokens, so limits on those refuse nobody.",
-            ),
-            (
-                !self.has_foreign_lines && policy.has_models,
-                "A call of a model is charged its logged tokens at once, so no reservation refuses another.",
-            ),
-            (
-                any_limit(&|limit| limit.filter.reads_query())
-                    || policy.routes.iter().any(|route| route.filter.reads_query()),
-                "Queries are not replayed, so no request has the `query` of a `when` or an `unless`.",
-            ),
-            (
-                policy.server.knows_provenance(),
-                "Crawlers and networks are judged by the addresses that they have now.",
-            ),
-            (self.late > 0, &late),
-            (
-                true,
-                "A log cannot tell how a refused caller would have acted: each is taken to carry on as it did.",
-            ),
-        ];
-        caveats
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, caveat)| caveat.into())
-            .collect()
-    }
 }
 
 impl Tally {
-    /// Records one of `ticket`'s charges. `status` is that of the logged response.
+    /// Records one of `ticket`'s charges.
     fn add(
         &mut self,
         charge: &Charge,
         ticket: &Ticket,
         request: &Request,
-        status: u16,
+        response: Option<&Response>,
         now: MonoTime,
     ) {
         let is_refused = charge.decision == Decision::Refused;
         self.requests += 1;
+        self.has_named_callers |= !charge.is_anonymous;
         if charge.key.leading_zeros() >= self.halvings {
             let limit = &ticket.gate().policy.limits[charge.limit];
-            let cost = if limit.keeps_charge_of(status) {
-                charge.cost
-            } else {
-                0
-            };
+            let settled_cost = response.map_or(charge.cost, |response| {
+                limit.settled_cost(charge.cost, response.status, Some(&response.headers))
+            });
             self.pending.push(PendingCharge {
                 key: charge.key,
                 rate: *charge.rate(),
-                cost,
+                cost: charge.cost,
+                settled_cost,
                 now,
                 is_refused,
             });
@@ -422,8 +327,10 @@ impl Tally {
             let PendingCharge { rate, now, .. } = charge;
             let demand = self.demands.entry(charge.key).or_default();
             let current = rate.current(demand.usage, now);
-            demand.usage = rate.spend(current, charge.cost, now);
-            demand.peak = demand.peak.max(rate.spent(demand.usage, now));
+            // A request needs room for its charge, even if its response then refunds that.
+            let needed = rate.spent(current, now) + charge.cost.max(charge.settled_cost);
+            demand.peak = demand.peak.max(needed);
+            demand.usage = rate.spend(current, charge.settled_cost, now);
             demand.was_refused |= charge.is_refused;
         }
         if self.demands.len() > MAX_SAMPLED_CALLERS {

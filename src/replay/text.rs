@@ -85,8 +85,21 @@ pub(super) fn line_of<'a>(
     let host = values.get(Field::Host).or(values.get(Field::PresumedHost));
     // A request that got no response has a dash, or -1.
     let status = values.get(Field::Status).and_then(|text| text.parse().ok());
-    let parts = [method, &plain(target), host.unwrap_or_default()];
-    let mut line = Line::new(time, caller, parts, status.unwrap_or(0))?;
+    let mut target = plain(target);
+    if context.wants_query
+        && let Some(query) = values.get(Field::Query)
+        && !target.contains('?')
+    {
+        target = format!("{target}?{}", plain(query)).into();
+    }
+    let parts = [method, &target, host.unwrap_or_default()];
+    let mut line = Line::new(
+        time,
+        caller,
+        parts,
+        status.unwrap_or(0),
+        context.wants_query,
+    )?;
     line.is_address_from_header = peer.is_none();
     if values.headers.is_empty() {
         return Ok(line);

@@ -23,6 +23,8 @@ pub(super) enum Field {
     Request,
     Method,
     Target,
+    /// The query, in a format that logs it apart from the path.
+    Query,
     Host,
     /// A first word that is only presumed to be the host.
     PresumedHost,
@@ -110,6 +112,8 @@ pub(super) const VARIABLES: &[(&str, Field, Shape)] = &[
     ("request_uri", Field::Target, Shape::Word),
     ("uri", Field::Target, Shape::Text),
     ("document_uri", Field::Target, Shape::Text),
+    ("args", Field::Query, Shape::Word),
+    ("query_string", Field::Query, Shape::Word),
     ("host", Field::Host, Shape::Word),
     ("http_host", Field::Host, Shape::Word),
     ("server_name", Field::Host, Shape::Word),
@@ -140,8 +144,6 @@ pub(super) fn shape_of(name: &str) -> Shape {
         | "request_id"
         | "ssl_protocol"
         | "ssl_cipher"
-        | "args"
-        | "query_string"
         | "upstream_cache_status" => Shape::Word,
         // These have a value for each upstream that was tried.
         "upstream_addr" | "upstream_status" => Shape::List,

@@ -348,3 +348,180 @@ fn it_says_whom_a_file_would_have_banned() {
     let text = output(site.command(&["replay"]).arg(site.path("a.log")));
     assert_has(&text, "Banned: 1 caller, in 3 bans");
 }
+
+/// A request from one address, so many seconds after 10:00.
+fn logged(second: u32, target: &str, status: &str) -> String {
+    combined("203.0.113.5", second)
+        .replace(r#"/a?b=\"c"#, target)
+        .replace("\" 200 ", &format!("\" {status} "))
+}
+
+/// The report on `log`, whose first limit has these keys.
+fn report_on(limit: &str, log: &str, options: &[&str]) -> Value {
+    // A limit by a value that callers choose needs one by address beside it.
+    let file = format!(
+        "[limits.limit]\n{limit}
+         [limits.roomy]\nrate = '1000/s'
+         [[routes]]\npaths = '/**'\nlimits = ['limit', 'roomy']"
+    );
+    let site = Site::prepare(Upstream::start(), &file, &[("log", log)]);
+    replay(&site, &[options, &["log"]].concat())
+}
+
+#[test]
+fn a_line_with_a_stray_date_changes_no_other_verdict() {
+    let steady: String = (0..50).map(|turn| logged(60 * turn, "/", "200")).collect();
+    let burst = logged(7200, "/", "200").repeat(6);
+    let strays = ["1970", "2200"].map(|year| logged(0, "/", "200").replace("2027", year));
+    let log = steady + &strays.concat() + &burst;
+    for limit in ["rate = '5/min'", "rate = '5/min'\nalgorithm = 'smooth'"] {
+        assert_eq!(report_on(limit, &log, &[])["refused"], 1, "{limit}");
+    }
+    let hourly = report_on("rate = '49/h'\nalgorithm = 'calendar'", &log, &[]);
+    assert_eq!(hourly["refused"], 1);
+}
+
+#[test]
+fn the_advised_rate_covers_real_costs_and_leaves_room_for_a_refunded_request() {
+    let costly = json!({
+        "time": "2027-01-02T11:00:01.000Z", "address": "203.0.113.5", "method": "GET",
+        "host": "a", "path": "/", "status": 200, "costs": { "x-cost": "60" },
+    });
+    let costly = format!("{costly}\n").repeat(5);
+    let logins = logged(0, "/", "401").repeat(5) + &logged(1, "/", "200").repeat(3);
+    let unanswered = logged(0, "/", "-").repeat(7);
+    for (key, log, peak, bar) in [
+        ("cost_header = 'x-cost'", &costly, 300, 512),
+        ("count_status = [401]", &logins, 6, 8),
+        ("refund_status = [200]", &logins, 6, 8),
+        ("count_status = [401]", &unanswered, 7, 8),
+    ] {
+        let at = |rate: &str| report_on(&format!("rate = '{rate}'\n{key}"), log, &[]);
+        let advised = format!("{peak}/min");
+        let limit = &at("5/min")["limits"][0];
+        assert_ne!(limit["refused"], 0, "{key}");
+        assert_eq!(limit["spares_99"], advised, "{key}");
+        assert_eq!(limit["peaks"][0]["to"], bar, "{key}");
+        assert_eq!(at(&advised)["refused"], 0, "{key}");
+    }
+}
+
+#[test]
+fn a_logged_query_or_cookie_tells_callers_apart_and_is_shown_as_a_hash() {
+    let log = |line: &dyn Fn(&str) -> String| {
+        let lines = ["hush1", "hush2", "Bob", "%62ob"].map(|value| line(value) + "\n");
+        lines.concat()
+    };
+    let nginx = log(&|value| logged(0, &format!("/?sid={value}"), "200"));
+    let caddy = log(&|value| {
+        let request = json!({
+            "remote_ip": "::1", "method": "GET", "uri": format!("/?sid={value}"),
+            "headers": { "Cookie": ["a=1", format!("sid={value}")] },
+        });
+        json!({ "ts": 1.5, "request": request, "status": 200 }).to_string()
+    });
+    let custom = log(&|value| format!("::1 1.5 GET / sid={value}"));
+    let format = |last| format!("--log-format=$remote_addr $msec $request_method $uri {last}");
+    for (per, log, format) in [
+        ("query:sid", &nginx, None),
+        ("query:sid", &caddy, None),
+        ("query:sid", &custom, Some(format("$args"))),
+        ("cookie:sid", &caddy, None),
+        ("cookie:sid", &custom, Some(format("$http_cookie"))),
+    ] {
+        let limit = format!("rate = '1/min'\nper = '{per}'");
+        let report = report_on(&limit, log, format.as_deref().as_slice());
+        let expected = json!([{ "caller": ["sha256:81b637d8fcd2c6da6359"], "refused": 1 }]);
+        assert_eq!(report["limits"][0]["most_refused"], expected, "{per} {log}");
+        assert_eq!(report["limits"][0]["callers"], 3);
+        let text = report.to_string();
+        assert!(
+            !text.contains("hush") && !text.contains("by address"),
+            "{text}"
+        );
+    }
+    for when in ["query = 'sid'", "header = 'cookie'"] {
+        let limit = format!("rate = '1/min'\nwhen = {{ {when}, contains = 'hush' }}");
+        let report = report_on(&limit, &caddy, &[]);
+        assert_eq!(report["limits"][0]["requests"], 2, "{when}");
+    }
+}
+
+#[test]
+fn it_says_which_values_a_log_lacks() {
+    let foreign = logged(0, "/", "200");
+    let own =
+        r#"{"time":"2027-01-02T11:00:01Z","address":"::1","method":"GET","host":"a","path":"/"}"#;
+    for (key, log, caveat) in [
+        (
+            "per = 'cookie:sid'",
+            &*foreign,
+            "has `cookie:sid`, so it counts by address",
+        ),
+        (
+            "per = 'query:sid'",
+            own,
+            "has `query:sid`, so it counts by address",
+        ),
+        (
+            "per = 'body:user'",
+            &foreign,
+            "finds its field only in the query",
+        ),
+        ("when.query = 'sid'", &foreign, "No line has a query"),
+        ("when.query = 'sid'", own, "tidegate logs no query"),
+        (
+            "when.header = 'cookie'",
+            own,
+            "tidegate logs no query, cookie",
+        ),
+    ] {
+        let report = report_on(&format!("rate = '1/min'\n{key}"), log, &[]);
+        assert_has(&report["caveats"].to_string(), caveat);
+    }
+}
+
+#[test]
+fn a_key_in_a_logged_query_leaves_its_caller_anonymous() {
+    let limit = "rate = '9/min'\nper = 'key'\nanonymous = '1/min'\nunless.query = 'free'";
+    let file = format!("credentials.from = 'query:key'\n{}", one_limit(limit));
+    let log = logged(0, "/?key=bob", "200").repeat(2);
+    let site = Site::prepare(Upstream::start(), &file, &[("log", &log)]);
+    assert_eq!(replay(&site, &["log"])["refused"], 1);
+}
+
+#[test]
+fn an_unreadable_line_is_quoted_only_up_to_where_a_secret_may_begin() {
+    let site = Site::prepare(Upstream::start(), &one_limit("rate = '2/min'"), &[]);
+    for (line, shown) in [
+        (
+            logged(0, "/x?key=a s3cret", "200").replace("Jan", "Foo"),
+            "GET /x\"...",
+        ),
+        ("::1 GET /x key=s3cret".into(), "GET /x key\"..."),
+        (
+            r#"{"request":{"headers":{"X-Api-Key":["s3cret"]}}}"#.into(),
+            "request",
+        ),
+        (
+            r#"{"RequestMethod":"GET","request_X-Api-Key":"s3cret"}"#.into(),
+            "GET",
+        ),
+    ] {
+        site.write("log", line);
+        let error = failure(&site, &["log"]);
+        assert_has(&error, shown);
+        assert!(!error.contains("s3cret"), "{error}");
+    }
+    site.write("log", "s3cret ::1");
+    let error = failure(
+        &site,
+        &[
+            "--log-format",
+            "$arg_key $remote_addr $msec $request",
+            "log",
+        ],
+    );
+    assert_has(&error, "stops matching");
+    assert!(!error.contains("s3cret"), "{error}");
+}
