@@ -57,11 +57,14 @@ pub(super) async fn unblock(node: &'static Node, range: AddressRange) -> Result<
     let clock = &node.proxy.clock;
     let blocks = &gate.core.blocks;
     let is_listed_as_shared = |block: &Block| block.range == range && block.is_shared;
-    let was_shared = blocks.list(clock).iter().any(is_listed_as_shared);
-    let is_left_in_store = match &gate.services.store {
-        Some(store) => store.block(range, Span::ZERO, blocks).await.is_err() && was_shared,
-        None => false,
+    let was_listed = blocks.list(clock).iter().any(is_listed_as_shared);
+    let was_in_store = match &gate.services.store {
+        Some(store) => store.block(range, Span::ZERO, blocks).await,
+        None => Ok(false),
     };
+    // This node may not yet have heard of a block that another has just made.
+    let was_shared = was_listed || was_in_store == Ok(true);
+    let is_left_in_store = was_listed && was_in_store.is_err();
     blocks.edit(clock, |list| {
         list.retain(|block| !is_listed_as_shared(block))
     });

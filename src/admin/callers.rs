@@ -9,6 +9,7 @@ use super::fleet::{Answers, ask, ask_all, name_of};
 use super::merge::{RowKind, count, items};
 use super::question::{Question, in_background};
 use crate::gate::{CounterQuery, Gate, InspectError, NamedCounter};
+use crate::observe::CounterLabel;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use std::cmp::Reverse;
@@ -68,18 +69,22 @@ pub(super) fn as_matches(found: &Value) -> Value {
 
 /// The one counter that the query means.
 pub(super) async fn inspect(node: &'static Node, query: CounterQuery) -> Result<Value, ApiError> {
-    let answers = ask_all(node, Question::Inspect(query)).await;
-    let mut reading = the_one_meant(&answers)?;
+    let answers = ask_all(node, Question::Inspect(query.clone())).await;
+    let mut reading = the_one_meant(&answers, &query)?;
     reading["fleet"] = json!(answers.reach);
     Ok(reading)
 }
 
 /// Empties the one counter that the query means, and reads it again.
 pub(super) async fn reset(node: &'static Node, mut query: CounterQuery) -> Result<Value, ApiError> {
-    let before = ask_all(node, Question::Inspect(query.clone())).await;
-    let reading = the_one_meant(&before)?;
-    query.values = serde_json::from_value(reading["caller"].clone()).unwrap_or(query.values);
-    query.kind = reading["as"].as_str().map(String::from);
+    let mut before = ask_all(node, Question::Inspect(query.clone())).await;
+    let reading = the_one_meant(&before, &query)?;
+    let was_app_left_out = adds_app(&reading, &query);
+    narrow_to(&reading, &mut query);
+    // A node may have a count for an app that it has not seen lately, and so did not offer.
+    if was_app_left_out {
+        before = ask_all(node, Question::Inspect(query.clone())).await;
+    }
     let is_it = |other: &Value| READINGS.key_of(other) == READINGS.key_of(&reading);
     let mut nodes: Vec<_> = before
         .list
@@ -112,12 +117,33 @@ pub(super) async fn reset(node: &'static Node, mut query: CounterQuery) -> Resul
     Ok(after)
 }
 
-fn the_one_meant(answers: &Answers) -> Result<Value, ApiError> {
+/// Makes the query name only the counter of this reading.
+fn narrow_to(reading: &Value, query: &mut CounterQuery) {
+    let shown = items(&reading["caller"]).iter().filter_map(Value::as_str);
+    let in_full = |(position, shown): (usize, &str)| match query.values.get(position) {
+        Some(typed) if CounterLabel::may_be_abridged(shown) => typed.clone(),
+        _ => shown.to_owned(),
+    };
+    query.values = shown.enumerate().map(in_full).collect();
+    query.kind = reading["as"].as_str().map(String::from);
+}
+
+/// Whether the reading is of an app that the query leaves out.
+fn adds_app(reading: &Value, query: &CounterQuery) -> bool {
+    let app = reading["caller"][query.values.len()].as_str();
+    app.is_some_and(|app| !app.is_empty())
+}
+
+fn the_one_meant(answers: &Answers, query: &CounterQuery) -> Result<Value, ApiError> {
     let mut readings = merge_readings(answers);
     if readings.iter().any(is_real) {
         readings.retain(is_real);
     } else {
         readings.truncate(1);
+    }
+    // A caller that has no app is named by its account alone.
+    if readings.iter().any(|reading| !adds_app(reading, query)) {
+        readings.retain(|reading| !adds_app(reading, query));
     }
     if readings.len() > 1 {
         let describe = |reading: &Value| {
@@ -189,7 +215,7 @@ fn merge_views(mut views: Vec<&Value>) -> Value {
     reading["unconfirmed"] = views.iter().any(|view| view["unconfirmed"] == true).into();
     let addresses = views.iter().flat_map(|view| items(&view["addresses"]));
     reading["addresses"] = ADDRESSES.merge(addresses).into();
-    // An unlimited caller has no history.
+    // A limit that counts nobody has no history.
     let histories: Vec<_> = views
         .iter()
         .filter_map(|view| view.get("activity"))
@@ -218,8 +244,12 @@ pub(super) async fn find_here(node: &'static Node, text: String) -> Value {
         .iter()
         .map(|(counter, _)| read_here(node, &gate, counter));
     let mut readings = join_all(reads).await;
-    for (reading, &(_, is_exact)) in readings.iter_mut().zip(&found.counters) {
-        reading["exact"] = is_exact.into();
+    for (limit, totals) in &found.abridged {
+        readings.push(gate.read_abridged(*limit, totals, clock));
+    }
+    let mut exact = found.counters.iter().map(|&(_, is_exact)| is_exact);
+    for reading in &mut readings {
+        reading["exact"] = exact.next().unwrap_or(false).into();
         if let Some(minutes) = reading.pointer_mut("/activity/minutes") {
             *minutes = json!([]);
         }

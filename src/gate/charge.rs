@@ -133,8 +133,39 @@ impl Gate {
         let is_anonymous = subject.is_anonymous(limit);
         let (Allowance::Tier(tier), _) = limit.allowances.of(subject.caller, is_anonymous, clock)
         else {
+            self.record_unlimited(index, subject, callee, cost, clock);
             return None;
         };
+        Some(self.draft_under(
+            index,
+            tier,
+            subject,
+            is_anonymous,
+            callee,
+            cost,
+            route,
+            clock,
+        ))
+    }
+
+    /// The same under a given tier, whatever the caller's allowance is.
+    #[inline(always)]
+    #[expect(
+        clippy::too_many_arguments,
+        reason = "a request works each out only once"
+    )]
+    pub(super) fn draft_under(
+        &self,
+        index: LimitIndex,
+        tier: TierIndex,
+        subject: Subject,
+        is_anonymous: bool,
+        callee: &str,
+        cost: u64,
+        route: RouteIndex,
+        clock: &impl Clock,
+    ) -> Charge {
+        let limit = &self.policy.limits[index];
         let mut quota = self.limits[index].quotas[tier];
         let mut window = quota.rate.period;
         if let Some(calendar) = &limit.tiers[tier].calendar {
@@ -152,7 +183,7 @@ impl Gate {
         } else {
             cost
         };
-        Some(Charge {
+        Charge {
             limit: index,
             tier,
             key,
@@ -176,7 +207,7 @@ impl Gate {
             counted_in: CountedIn::Memory,
             awaited: 0,
             min_cost: 0,
-        })
+        }
     }
 
     /// Gives a calendar charge the window that the wall clock is in.

@@ -8,10 +8,10 @@ use super::{Charge, Gate, Ticket};
 use crate::address::Address;
 use crate::caller::Caller;
 use crate::clock::{Clock, SECOND, Span, WallTime};
-use crate::config::{Basis, Limit, Per};
-use crate::index::TierIndex;
+use crate::config::{Allowance, Basis, Limit, Per};
+use crate::index::{LimitIndex, TierIndex};
 use crate::message::Request;
-use crate::observe::timestamp;
+use crate::observe::{CallerTotals, timestamp};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,26 +26,34 @@ impl Gate {
         let limit = &self.policy.limits[counter.limit];
         let headers = counter.headers();
         let request = counter.request(&headers);
-        let (mut ticket, charge) = self.draft_for(counter, &request, clock);
         let (_, label) = self.key_and_label(counter);
         let is_plan_unknown = self.is_plan_unknown(counter, label.is_anonymous, clock);
-        let mut reading = match charge {
-            Some(mut charge) => {
-                if is_plan_unknown {
-                    self.use_widest_tier(&mut charge, clock);
-                }
+        let (allowance, _) = limit
+            .allowances
+            .of(&counter.caller, label.is_anonymous, clock);
+        let own_tier = match allowance {
+            Allowance::Tier(tier) if !is_plan_unknown => Some(tier),
+            _ => None,
+        };
+        // An unlimited caller may have spent under an earlier plan, or with another credential.
+        let mut reading = match own_tier.or_else(|| self.widest_tier(counter.limit)) {
+            Some(tier) => {
+                let (mut ticket, mut charge) = self.draft_for(counter, tier, &request, clock);
                 let subject = ticket.callers.subject(&request);
                 let charges = std::slice::from_mut(&mut charge);
                 self.decide(Span::ZERO, charges, subject, &mut ticket.now, clock)
                     .await;
                 usage_json(&ticket, &charge, &request, clock)
             }
-            None => {
-                json!({ "name": limit.name, "rate": "unlimited", "caller": label.values(limit) })
-            }
+            None => json!({ "name": limit.name, "caller": label.values(limit) }),
         };
-        if is_plan_unknown {
-            reading["rate"] = "its plan is not known".into();
+        if own_tier.is_none() {
+            let rate = if is_plan_unknown {
+                "its plan is not known"
+            } else {
+                "unlimited"
+            };
+            reading["rate"] = rate.into();
             for figure in ["count", "window", "limit", "remaining", "reset", "more_at"] {
                 reading[figure] = Value::Null;
             }
@@ -62,7 +70,7 @@ impl Gate {
             .filter(|address| *address != Address::UNIX);
         reading["as"] = label.kind(limit).into();
         reading["other_rates"] = self.other_rates(counter, label.is_anonymous, clock);
-        reading["known"] = counter.has_real_identity.into();
+        reading["known"] = (counter.has_real_identity || counter.sighting.is_some()).into();
         reading["is_address"] = is_address.into();
         reading["shadow"] = limit.shadow.into();
         reading["shared"] = (limit.shared && self.services.store.is_some()).into();
@@ -74,9 +82,36 @@ impl Gate {
             .collect();
         if let Some(sighting) = &counter.sighting {
             reading["last_seen"] = timestamp(sighting.at).into();
-            reading["credential"] = identity.map(|identity| identity.label()).into();
+            let presented = sighting.caller.identity.as_ref().ok();
+            reading["credential"] = presented.map(|identity| identity.label()).into();
         }
         reading
+    }
+
+    /// What can be said of a counter whose label lacks part of a value. Reading it would take all of it.
+    pub(crate) fn read_abridged(
+        &self,
+        index: LimitIndex,
+        totals: &CallerTotals,
+        clock: &impl Clock,
+    ) -> Value {
+        let limit = &self.policy.limits[index];
+        let label = &totals.counter_label;
+        let addresses = totals
+            .addresses
+            .iter()
+            .filter(|&&each| each != Address::UNIX);
+        let addresses = addresses.map(|&address| self.address_json(address, limit, clock));
+        json!({
+            "name": limit.name,
+            "caller": label.values(limit),
+            "as": label.kind(limit),
+            "anonymous": label.is_anonymous,
+            "known": true,
+            "shadow": limit.shadow,
+            "addresses": addresses.collect::<Value>(),
+            "activity": self.core.activity.history(totals.key, clock),
+        })
     }
 
     /// Empties a counter, and ends its caller's ban.
@@ -85,18 +120,19 @@ impl Gate {
         counter: &NamedCounter,
         clock: &impl Clock,
     ) -> Result<(), InspectError> {
-        let headers = counter.headers();
-        let request = counter.request(&headers);
-        let (ticket, Some(mut charge)) = self.draft_for(counter, &request, clock) else {
+        // The store must remember the reset for as long as any node may remember the count. The caller's
+        // own rate does not matter: it may change, and this node may not know it.
+        let Some(tier) = self.widest_tier(counter.limit) else {
             return Ok(());
         };
+        let headers = counter.headers();
+        let request = counter.request(&headers);
+        let (ticket, charge) = self.draft_for(counter, tier, &request, clock);
         if charge.is_concurrent() && self.policy.limits[counter.limit].ban.is_none() {
             return Err(InspectError::NothingToReset);
         }
         let subject = ticket.callers.subject(&request);
         if !charge.is_concurrent() {
-            // The store must remember the reset for as long as any node may remember the count.
-            self.use_widest_tier(&mut charge, clock);
             let emptied = self.reset(&charge, subject, clock).await;
             emptied.map_err(InspectError::StoreDown)?;
         }
@@ -104,21 +140,23 @@ impl Gate {
         Ok(())
     }
 
-    /// A charge of nothing on the counter, and a ticket for it. The charge is `None` if the caller is
-    /// unlimited.
+    /// A charge of nothing on the counter, and a ticket for it.
     fn draft_for(
         self: &Arc<Self>,
         counter: &NamedCounter,
+        tier: TierIndex,
         request: &Request,
         clock: &impl Clock,
-    ) -> (Box<Ticket>, Option<Charge>) {
+    ) -> (Box<Ticket>, Charge) {
         let mut callers = Callers::anonymous(counter.caller.address, true);
         callers.first = counter.caller.clone();
         callers.values = counter.values.clone();
         callers.provenance = counter.provenance;
         let ticket = Ticket::new(self.clone(), callers, clock.now());
         let (subject, route) = (ticket.subject(request), ticket.context.route);
-        let charge = self.draft(counter.limit, subject, &counter.callee, 0, route, clock);
+        let NamedCounter { limit, callee, .. } = counter;
+        let is_anonymous = subject.is_anonymous(&self.policy.limits[*limit]);
+        let charge = self.draft_under(*limit, tier, subject, is_anonymous, callee, 0, route, clock);
         (ticket, charge)
     }
 
@@ -160,15 +198,11 @@ impl Gate {
     }
 
     /// Under the rate with the longest window, nothing that a caller has spent looks expired.
-    fn use_widest_tier(&self, charge: &mut Charge, clock: &impl Clock) {
-        let quotas = self.limits[charge.limit].quotas.iter().enumerate();
+    /// `None` if the limit counts nobody.
+    fn widest_tier(&self, limit: LimitIndex) -> Option<TierIndex> {
+        let quotas = self.limits[limit].quotas.iter().enumerate();
         let widest = quotas.max_by_key(|(_, quota)| (quota.rate.period, quota.rate.count));
-        if let Some((position, quota)) = widest {
-            charge.tier = TierIndex::new(position);
-            charge.quota = *quota;
-            charge.window = quota.rate.period;
-            self.fit_to_calendar(charge, clock);
-        }
+        widest.map(|(position, _)| TierIndex::new(position))
     }
 
     /// One of a caller's addresses, as the range that a block would need, and what keeps it out now.

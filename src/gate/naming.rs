@@ -9,7 +9,7 @@ use super::values::{Values, canonical_or_hash};
 use crate::address::{Address, AddressRange};
 use crate::caller::{AnonymousReason, Caller, Country, Identity, Provenance, Standing, parse_asn};
 use crate::clock::Clock;
-use crate::config::{Allowance, Limit, Per};
+use crate::config::{Limit, Per};
 use crate::counter::Key;
 use crate::index::LimitIndex;
 use crate::llm::canonical_model;
@@ -17,6 +17,7 @@ use crate::message::{Header, Headers, Request};
 use crate::observe::{CounterLabel, OTHER, Sighting};
 use crate::store::StoreError;
 use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 /// Why a counter could not be inspected or reset. Each message tells the operator what to do.
@@ -77,7 +78,7 @@ pub struct NamedCounter {
     pub(super) has_real_identity: bool,
     /// The keys and the recent tokens of its account that draw on it. Their rates may differ.
     pub(super) credentials: Vec<Arc<Identity>>,
-    /// Its latest request, if this node has served one lately.
+    /// Its latest request, if this node has served one in the last hour.
     pub(super) sighting: Option<Sighting>,
     pub(super) callee: String,
     pub(super) values: Values,
@@ -158,6 +159,7 @@ impl Gate {
     }
 
     /// The keys and the recent tokens that have one of these words as their name or their account.
+    /// A key that has called lately is among them even if it has left the keys file since.
     pub(super) fn identities_named(
         &self,
         words: &[String],
@@ -173,18 +175,25 @@ impl Gate {
         let mut found: Vec<_> = keys.iter().filter(|key| is_named(key)).cloned().collect();
         found.sort_by_cached_key(|key| key.label());
         found.extend(self.core.activity.identities(is_named, clock));
-        // A caller on an unlimited plan is never counted, so only its token shows that it has called.
-        let mut plans = self
-            .policy
-            .limits
-            .iter()
-            .flat_map(|limit| limit.allowances.plans.values());
-        if plans.any(|plan| *plan == Allowance::Unlimited)
-            && let Some(authority) = &self.services.authority
-        {
-            found.extend(authority.identities(is_named, clock.now()));
+        // The first has the present plan: it is from the keys file, or else from the latest request.
+        let mut seen = HashSet::new();
+        let distinct = found.iter().filter(|each| seen.insert(credential_of(each)));
+        distinct.cloned().collect()
+    }
+
+    /// An identity as it is now. `None` for a key that has left the keys file.
+    fn current(&self, identity: &Arc<Identity>) -> Option<Arc<Identity>> {
+        // A credential that only the upstream knows has a hash too, but no account.
+        if identity.key.is_some() && identity.account.is_some() {
+            self.policy
+                .credentials
+                .keys
+                .get()
+                .current(identity)
+                .cloned()
+        } else {
+            Some(identity.clone())
         }
-        found
     }
 
     /// `identities` must hold those that the values name.
@@ -204,23 +213,34 @@ impl Gate {
         for mut counter in anonymous.into_iter().chain(named) {
             let (key, _) = self.key_and_label(&counter);
             counter.sighting = self.core.activity.sighting(key, clock);
-            // The values do not say which plan the caller has, but its latest request does. The keys
-            // file has the say over a key, since it may have changed since then.
             if let Some(sighting) = &counter.sighting {
                 counter.caller.address = sighting.caller.address;
-                counter.caller.identity = sighting.caller.identity.clone();
-                if let Ok(identity) = &mut counter.caller.identity
-                    && let Some(current) = self.policy.credentials.keys.get().current(identity)
-                    && current.account == identity.account
-                    && current.app == identity.app
-                {
-                    *identity = current.clone();
-                }
-                counter.has_real_identity = true;
             }
-            counters.entry(key).or_insert(counter);
+            // A key that has moved to another account no longer draws on this counter.
+            let sighted = self.as_last_seen(&counter, identities);
+            let sighted = sighted.filter(|sighted| self.key_and_label(sighted).0 == key);
+            counters.entry(key).or_insert(sighted.unwrap_or(counter));
         }
         Ok(counters.into_values().collect())
+    }
+
+    /// The counter with the credential of its latest request, as that credential is now. The values that
+    /// an operator types do not say which plan the caller has.
+    fn as_last_seen(
+        &self,
+        counter: &NamedCounter,
+        identities: &[Arc<Identity>],
+    ) -> Option<NamedCounter> {
+        let mut identity = counter.sighting.as_ref()?.caller.identity.clone();
+        if let Ok(seen) = &mut identity {
+            let is_same = |other: &&Arc<Identity>| credential_of(other) == credential_of(seen);
+            let latest = identities.iter().find(is_same).unwrap_or(seen);
+            *seen = self.current(latest)?;
+        }
+        let mut counter = counter.clone();
+        counter.caller.identity = identity;
+        counter.has_real_identity = true;
+        Some(counter)
     }
 
     pub(super) fn key_and_label(&self, counter: &NamedCounter) -> (Key, CounterLabel) {
@@ -307,7 +327,9 @@ impl Gate {
             let keys = identities
                 .iter()
                 .filter(|identity| identity.is_called(name));
-            let mut counters: Vec<_> = keys.map(|key| with_identity(key.clone(), true)).collect();
+            // A key that has been removed still has a counter of its own.
+            let keys = keys.map(|key| self.current(key).unwrap_or_else(|| key.clone()));
+            let mut counters: Vec<_> = keys.map(|key| with_identity(key, true)).collect();
             if let Some((account, app)) = name.split_once('/') {
                 (typed.account, typed.app) = (Some(account.into()), app.into());
                 counters.push(with_identity(Arc::new(typed), false));
@@ -321,22 +343,36 @@ impl Gate {
             return Ok(vec![counter]);
         }
         let counts_by_app = limit.per.contains(&Per::App);
-        let is_its_own = |identity: &&Arc<Identity>| {
+        let is_any_app = !counts_by_app || omits_app(limit, values);
+        let is_its_own = |identity: &Arc<Identity>| {
             identity.account == typed.account
-                && (!counts_by_app || identity.app == typed.app)
+                && (is_any_app || identity.app == typed.app)
                 && typed
                     .claims
                     .iter()
                     .all(|(name, value)| identity.claim(name) == Some(value))
         };
-        let credentials: Vec<_> = identities.iter().filter(is_its_own).cloned().collect();
-        // An account has the rate of its credentials.
-        let mut counter = match credentials.first() {
-            Some(first) => with_identity(first.clone(), true),
-            None => with_identity(Arc::new(typed), false),
+        // Where the app is left out, each app of the account may be meant, as may none.
+        let mut by_app = BTreeMap::from([(typed.app.clone(), Vec::new())]);
+        let current = identities.iter().filter_map(|each| self.current(each));
+        for identity in current.filter(is_its_own) {
+            let app = if counts_by_app {
+                &identity.app
+            } else {
+                &typed.app
+            };
+            by_app.entry(app.clone()).or_default().push(identity);
+        }
+        let with_credentials = |credentials: Vec<Arc<Identity>>| {
+            // An account has the rate of its credentials.
+            let mut counter = match credentials.first() {
+                Some(first) => with_identity(first.clone(), true),
+                None => with_identity(Arc::new(typed.clone()), false),
+            };
+            counter.credentials = credentials;
+            counter
         };
-        counter.credentials = credentials;
-        Ok(vec![counter])
+        Ok(by_app.into_values().map(with_credentials).collect())
     }
 
     /// The tool, or the entry of `models` that a call of this model is counted under.
@@ -398,9 +434,22 @@ impl Gate {
     }
 }
 
+/// What stays the same when a key's plan changes, or when a token is replaced.
+fn credential_of(identity: &Identity) -> impl Eq + std::hash::Hash {
+    (
+        &identity.key,
+        &identity.account,
+        &identity.app,
+        &identity.claims,
+    )
+}
+
+fn omits_app(limit: &Limit, values: &[String]) -> bool {
+    limit.per.last() == Some(&Per::App) && values.len() + 1 == limit.per.len()
+}
+
 fn check_number_of_values(limit: &Limit, values: &[String]) -> Result<(), InspectError> {
-    let omits_app = limit.per.last() == Some(&Per::App) && values.len() + 1 == limit.per.len();
-    if values.len() == limit.per.len() || omits_app {
+    if values.len() == limit.per.len() || omits_app(limit, values) {
         return Ok(());
     }
     let words: Vec<_> = limit.per.iter().map(Per::to_string).collect();

@@ -1,9 +1,10 @@
 //! Recording what the gate decided: in the metrics, the operator's activity and the access log.
 
-use super::Ticket;
 use super::charge::{Charge, Decision};
+use super::counter_key::Subject;
 use super::counting::ChargeOutcome;
-use crate::clock::{MonoTime, Span};
+use super::{Gate, Ticket};
+use crate::clock::{Clock, MonoTime, Span};
 use crate::index::LimitIndex;
 use crate::message::Request;
 use crate::observe::{
@@ -47,6 +48,33 @@ impl Record {
         if earlier.log.is_some() {
             self.log = earlier.log.take();
         }
+    }
+}
+
+impl Gate {
+    /// Records a request that a limit does not count, so that `tidegate inspect` knows its caller's plan.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn record_unlimited(
+        &self,
+        limit: LimitIndex,
+        subject: Subject,
+        callee: &str,
+        cost: u64,
+        clock: &impl Clock,
+    ) {
+        // A cost of zero only reads the counter, and only an account has a plan.
+        if !self.keeps_activity || cost == 0 || subject.caller.account().is_none() {
+            return;
+        }
+        let is_anonymous = subject.is_anonymous(&self.policy.limits[limit]);
+        self.core.activity.record(Event {
+            key: self.counter_key(limit, subject, is_anonymous, callee),
+            limit: self.limits[limit].id,
+            decision: None,
+            at: clock.now(),
+            counter_label: self.label(limit, subject, is_anonymous, callee),
+        });
     }
 }
 
@@ -107,7 +135,7 @@ impl Ticket {
                 gate.core.activity.record(Event {
                     key: charge.key,
                     limit: limit.id,
-                    decision,
+                    decision: Some(decision),
                     at: self.now,
                     counter_label: gate.counter_label(charge, self.callers.subject(request)),
                 });

@@ -26,7 +26,7 @@ impl Gate {
     ) -> Reply {
         let mut ticket = Ticket::new(self, Callers::anonymous(peer, false), clock.now());
         ticket.begin_reply(Outcome::Invalid);
-        if problem.cause.is_some() && ticket.gate.services.log.is_some() {
+        if ticket.gate.services.log.is_some() {
             ticket.record.log = Some(LogEntry::of_unread(clock.wall()));
         }
         let reply = ticket.reply_to_problem(problem, clock);

@@ -9,7 +9,7 @@ use crate::config::{Limit, Per};
 use crate::counter::Key;
 use crate::index::LimitIndex;
 use crate::observe::{CallerTotals, CounterLabel, OTHER};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,6 +23,8 @@ const MAX_PARTIAL_MATCHES: usize = 100;
 pub struct Found {
     /// Each counter, and whether the text names it exactly. Some of the exact ones may be nobody's.
     pub counters: Vec<(NamedCounter, bool)>,
+    /// The recent callers whose counters cannot be read, since only part of a value was kept.
+    pub(crate) abridged: Vec<(LimitIndex, CallerTotals)>,
     /// Whether there were more.
     pub is_cut: bool,
 }
@@ -31,6 +33,7 @@ struct Search<'a, C> {
     gate: &'a Gate,
     clock: &'a C,
     counters: IndexMap<Key, (NamedCounter, bool)>,
+    abridged: Vec<(LimitIndex, CallerTotals)>,
     is_cut: bool,
 }
 
@@ -42,6 +45,7 @@ impl Gate {
             gate: self,
             clock,
             counters: IndexMap::new(),
+            abridged: Vec::new(),
             is_cut: false,
         };
         let text = text.trim();
@@ -49,6 +53,7 @@ impl Gate {
         search.add_exact(text);
         Found {
             counters: search.counters.into_values().collect(),
+            abridged: search.abridged,
             is_cut: search.is_cut,
         }
     }
@@ -67,6 +72,7 @@ impl<C: Clock> Search<'_, C> {
         let identities = self
             .gate
             .identities_named(&[&whole[..], &words].concat(), self.clock);
+        let readings = IndexSet::from([whole, words, parts]);
         let is_meant = |identity: &&Arc<Identity>| {
             identity.is_called(text) || identity.account.as_deref() == Some(text)
         };
@@ -76,7 +82,7 @@ impl<C: Clock> Search<'_, C> {
                 continue;
             }
             let index = LimitIndex::new(position);
-            for values in [&whole, &words, &parts] {
+            for values in &readings {
                 self.add(index, values, &identities, |_| true, true);
             }
             if !limit.per.iter().all(Per::is_credential) {
@@ -113,7 +119,7 @@ impl<C: Clock> Search<'_, C> {
         });
         recent.sort_by_key(|totals| Reverse(totals.counts.iter().sum::<u64>()));
         self.is_cut |= recent.len() > MAX_PARTIAL_MATCHES;
-        for totals in recent.iter().take(MAX_PARTIAL_MATCHES) {
+        for totals in recent.into_iter().take(MAX_PARTIAL_MATCHES) {
             let (index, label) = (limits[&totals.limit], &totals.counter_label);
             let values = label.values(&gate.policy.limits[index]);
             let identity = label.caller.identity.as_ref().ok().cloned();
@@ -124,6 +130,12 @@ impl<C: Clock> Search<'_, C> {
                 |key| key == totals.key,
                 false,
             );
+            let is_abridged = values
+                .iter()
+                .any(|each| CounterLabel::may_be_abridged(each));
+            if is_abridged && !self.counters.contains_key(&totals.key) {
+                self.abridged.push((index, totals));
+            }
         }
 
         let mut bans = gate.bans_in_force(self.clock);

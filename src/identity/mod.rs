@@ -122,20 +122,6 @@ impl Authority {
             .map(|cached| cached.verified.identity)
     }
 
-    /// The identities that `matches` accepts, among the tokens whose verdict is still fresh.
-    pub(crate) fn identities(
-        &self,
-        matches: impl Fn(&Identity) -> bool,
-        now: MonoTime,
-    ) -> Vec<Arc<Identity>> {
-        let fresh = self
-            .accepted
-            .iter()
-            .filter(|(_, cached)| now < cached.fresh_until);
-        let identities = fresh.map(|(_, cached)| cached.verified.identity);
-        identities.filter(|identity| matches(identity)).collect()
-    }
-
     /// Whether `text` looks like a JWT, or is a token that was good before.
     pub(crate) fn recognises(&self, text: &[u8]) -> bool {
         (self.verifier.is_some() && jwt::is_shaped_like_jwt(text))

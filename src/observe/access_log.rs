@@ -6,6 +6,7 @@
 use super::failure::Failure;
 use super::metrics::{Metrics, Outcome};
 use super::stripes::Stripes;
+use super::whole_lines::WholeLines;
 use super::{timestamp, truncate, warn_rarely};
 use crate::caller::{AnonymousReason, Caller, Crawlers, Identity, Provenance};
 use crate::clock::{Clock, MonoTime, SECOND, Span, SystemClock, WallTime};
@@ -16,7 +17,7 @@ use crate::mcp::{Body, TOOLS_CALL};
 use crate::message::{Field, Headers, Put, Request, number};
 use crate::reply::{RequestId, put_json_text};
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -392,10 +393,15 @@ pub struct AccessLog {
     /// The settings that it was opened with. A reload keeps the log if they are unchanged.
     pub config: config::AccessLog,
     buffers: Stripes<Mutex<Buffer>>,
-    /// `None` is standard output.
-    file: Mutex<Option<File>>,
+    output: Mutex<Output>,
     clock: SystemClock,
     metrics: Arc<Metrics>,
+}
+
+struct Output {
+    /// `None` is standard output.
+    file: Option<File>,
+    writer: WholeLines,
 }
 
 impl AccessLog {
@@ -413,7 +419,10 @@ impl AccessLog {
         let log = Arc::new(Self {
             config,
             buffers: Stripes::new(threads),
-            file: Mutex::new(file),
+            output: Mutex::new(Output {
+                file,
+                writer: WholeLines::default(),
+            }),
             clock,
             metrics,
         });
@@ -461,13 +470,14 @@ impl AccessLog {
 
     /// Swaps each buffer with the empty `spare`, so that no worker waits on a lock during the I/O.
     fn flush_through(&self, spare: &mut Vec<u8>) {
-        let mut file = lock(&self.file);
+        let mut output = lock(&self.output);
         for buffer in self.buffers.all() {
             std::mem::swap(spare, &mut lock(buffer).bytes);
-            if !spare.is_empty()
-                && let Err(error) = self.write_out(&mut file, spare)
+            let mut lines = &spare[..];
+            if !lines.is_empty()
+                && let Err(error) = self.write_out(&mut output, &mut lines)
             {
-                let lost = memchr::memchr_iter(b'\n', spare).count();
+                let lost = memchr::memchr_iter(b'\n', lines).count();
                 self.metrics.log_lines_dropped.add(0, lost as u64);
                 warn_rarely!("cannot write the access log: {error}");
             }
@@ -475,17 +485,23 @@ impl AccessLog {
         }
     }
 
-    fn write_out(&self, file: &mut Option<File>, lines: &[u8]) -> io::Result<()> {
+    /// After an error, `lines` holds those that are lost.
+    fn write_out(&self, output: &mut Output, lines: &mut &[u8]) -> io::Result<()> {
+        let Output { file, writer } = output;
         let (LogTarget::File(path), Some(file)) = (&self.config.target, file) else {
-            return io::stdout().write_all(lines);
+            return writer.write(&mut io::stdout().lock(), lines);
         };
         // After a rotation the path names another file, or none.
-        let open_inode = file.metadata()?.ino();
-        let is_current = std::fs::metadata(path).is_ok_and(|named| named.ino() == open_inode);
+        let open = file.metadata()?;
+        let is_current = std::fs::metadata(path).is_ok_and(|named| named.ino() == open.ino());
         if !is_current {
             *file = append_to(path)?;
         }
-        file.write_all(lines)
+        let is_emptied = open.is_file() && open.len() == 0;
+        if (!is_current || is_emptied) && writer.abandon_cut_line() {
+            self.metrics.log_lines_dropped.add(0, 1);
+        }
+        writer.write(file, lines)
     }
 }
 

@@ -31,12 +31,12 @@ const MAX_EARLIER_ADDRESSES: usize = 7;
 
 /// One limit's decision on one request.
 pub struct Event {
-    /// The key of the counter that was charged.
+    /// The key of the caller's counter.
     pub key: Key,
     /// The limit that owns the counter.
     pub limit: LimitId,
-    /// What the limit decided.
-    pub decision: Decision,
+    /// What the limit decided. `None` if the caller is unlimited, which adds nothing to its history.
+    pub decision: Option<Decision>,
     /// When it decided.
     pub at: MonoTime,
     /// Whose counter it is.
@@ -265,10 +265,10 @@ impl Activity {
         (callers, is_in_last_hour(last_loss, clock))
     }
 
-    /// The latest request on a counter.
+    /// The latest request on a counter, if it came in the last hour.
     pub fn sighting(&self, key: Key, clock: &impl Clock) -> Option<Sighting> {
         let table = self.updated_table(clock);
-        let entry = table.entry(key)?;
+        let entry = table.entry(key).filter(|entry| entry.is_recent(clock))?;
         Some(Sighting {
             caller: entry.counter_label.caller.clone(),
             at: table.wall_time(entry.last_seen),
@@ -276,7 +276,7 @@ impl Activity {
         })
     }
 
-    /// The identities of the recent callers that `matches` accepts, the latest first.
+    /// The identities of the last hour's callers that `matches` accepts, the latest first.
     pub fn identities(
         &self,
         matches: impl Fn(&Identity) -> bool,
@@ -287,6 +287,7 @@ impl Activity {
         for (_, entry) in table.entries() {
             if let Ok(identity) = &entry.counter_label.caller.identity
                 && matches(identity)
+                && entry.is_recent(clock)
             {
                 found.push((entry.last_seen, identity.clone()));
             }
@@ -355,6 +356,10 @@ impl Table {
                 };
                 let way = set.way_for_new_entry();
                 if set.weights[way] > 0 {
+                    // An unlimited caller's plan is not worth another caller's history.
+                    if event.decision.is_none() {
+                        return;
+                    }
                     set.last_eviction = Some(event.at);
                     self.last_eviction = Some(event.at);
                 }
@@ -364,9 +369,12 @@ impl Table {
         };
         let entry = &mut set.entries[way];
         entry.last_seen = entry.last_seen.max(event.at);
-        entry.count(minute, event.decision);
+        let Some(decision) = event.decision else {
+            return;
+        };
+        entry.count(minute, decision);
         let mut added_weight = 1;
-        if event.decision != Decision::Allowed {
+        if decision != Decision::Allowed {
             if entry.last_refused.is_none() {
                 added_weight = REFUSAL_WEIGHT;
             }
@@ -395,12 +403,13 @@ impl Set {
         self.keys.iter().position(|&held| held == key.get())
     }
 
-    /// The first unused way, whose weight is zero, or else the lightest.
+    /// The first unused way, whose weight is zero, or else the lightest. Of equals, it is the stalest.
     fn way_for_new_entry(&self) -> usize {
         if self.entries.len() < WAYS {
             return self.entries.len();
         }
-        (0..WAYS).min_by_key(|&way| self.weights[way]).unwrap_or(0)
+        let rank = |&way: &usize| (self.weights[way], self.entries[way].last_seen);
+        (0..WAYS).min_by_key(rank).unwrap_or(0)
     }
 
     fn put(&mut self, way: usize, key: Key, entry: Entry) {
@@ -424,6 +433,10 @@ impl Entry {
             self.earlier_addresses.insert(0, previous);
         }
         self.counter_label = label;
+    }
+
+    fn is_recent(&self, clock: &impl Clock) -> bool {
+        is_in_last_hour(Some(self.last_seen), clock)
     }
 
     fn addresses(&self) -> impl Iterator<Item = Address> {
@@ -500,7 +513,7 @@ mod tests {
         Event {
             key: key(number),
             limit: LimitId(1),
-            decision,
+            decision: Some(decision),
             at: clock.now(),
             counter_label: CounterLabel::example(),
         }
@@ -538,5 +551,45 @@ mod tests {
         assert_eq!((kept.refused, kept.partial), (1, false));
         let evicted = activity.history(key(2), &clock);
         assert_eq!((evicted.allowed, evicted.partial), (0, true));
+    }
+
+    #[test]
+    fn a_caller_is_known_for_an_hour_after_its_latest_request() {
+        let clock = VirtualClock::default();
+        let activity = Activity::new(1);
+        let mut event = event(1, Decision::Allowed, &clock);
+        event.counter_label.caller.identity = Ok(Arc::default());
+        activity.record(event);
+        let known = || {
+            let identities = activity.identities(|_| true, &clock);
+            (
+                activity.sighting(key(1), &clock).is_some(),
+                identities.len(),
+            )
+        };
+        clock.advance(59 * MINUTE);
+        assert_eq!(known(), (true, 1));
+        clock.advance(MINUTE);
+        assert_eq!(known(), (false, 0));
+    }
+
+    #[test]
+    fn an_unlimited_caller_is_kept_only_where_it_evicts_no_history() {
+        let clock = VirtualClock::default();
+        let activity = Activity::new(1);
+        let is_kept = |number| {
+            activity.record(Event {
+                decision: None,
+                ..event(number, Decision::Allowed, &clock)
+            });
+            activity.sighting(key(number), &clock).is_some()
+        };
+        assert!(is_kept(9));
+        for number in 1..=8 {
+            activity.record(event(number, Decision::Allowed, &clock));
+        }
+        assert!(!is_kept(9));
+        let (callers, is_partial) = activity.callers(&clock);
+        assert_eq!((callers.len(), is_partial), (8, false));
     }
 }

@@ -14,6 +14,7 @@ mod refusals;
 mod scrape;
 mod series;
 mod stripes;
+mod whole_lines;
 
 pub(crate) use access_log::{AccessLog, Line, LogEntry, LoggedCall};
 pub(crate) use activity::{Activity, CallerTotals, Event, History, Sighting};

@@ -7,6 +7,7 @@
 use super::counter_label::CounterLabel;
 use super::failure::Failure;
 use super::truncate;
+use crate::address::Prefixes;
 use crate::caller::Caller;
 use crate::clock::{MINUTE, MonoTime};
 use crate::counter::{Key, LimitId};
@@ -142,7 +143,9 @@ impl Refusals {
             }
             Reason::Limit(limit) => self.refused.add(limit.key.get(), refusal),
             Reason::Denied | Reason::Unauthorized | Reason::RouteReply => {
-                self.refused.add(0, refusal);
+                let network = refusal.caller.address.network(Prefixes::USUAL);
+                let group = GlobalState::new().hash_one(network.octets());
+                self.refused.add(group, refusal);
             }
         }
     }
@@ -162,7 +165,8 @@ impl Refusals {
 struct Lists {
     ordinary: VecDeque<Refusal>,
     flood: VecDeque<Refusal>,
-    /// How many each group has had in `minute`. A group is a counter, or a route with a cause.
+    /// How many each group has had in `minute`. A group is a counter, a caller's network, or a route
+    /// with a cause.
     this_minute: RapidHashMap<u64, u32>,
     minute: u64,
 }
@@ -226,6 +230,22 @@ mod tests {
         );
         assert!(refusals.find("100").is_none());
         assert!(refusals.find(&FLOOD_SIZE.to_string()).is_some());
+    }
+
+    #[test]
+    fn a_scanner_pushes_out_no_401_of_another_network() {
+        let mut refusals = Refusals::default();
+        let mut add = |network: u16, host: usize| {
+            let mut refusal = refusal(&format!("{network}-{host}"), Reason::Unauthorized);
+            let address = std::net::Ipv6Addr::new(0x2001, 0xdb8, 0, network, 0, 0, 0, host as u16);
+            refusal.caller.address = std::net::IpAddr::from(address).into();
+            refusals.add(refusal);
+        };
+        (0..100).for_each(|host| add(1, host));
+        add(2, 0);
+        (100..FLOOD_SIZE).for_each(|host| add(1, host));
+        assert!(refusals.find("2-0").is_some());
+        assert!(refusals.find("1-100").is_none());
     }
 
     #[test]

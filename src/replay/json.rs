@@ -163,8 +163,8 @@ impl<'a> Json<'a> {
             self.traefik(text, context)
         } else if self.address.is_some() && self.method.is_some() {
             tidegate(self, context)
-        } else if self.address.is_some() && self.verdict.is_some() && self.status >= 500 {
-            // tidegate failed before it had read the request's head.
+        } else if self.address.is_some() && self.verdict.is_some() {
+            // tidegate replied without having read the request's head.
             Err(LineError::OtherMessage)
         } else {
             Err(why_unknown(text))

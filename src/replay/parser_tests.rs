@@ -214,6 +214,7 @@ fn the_other_messages_of_servers_are_told_from_unreadable_lines() {
         r#"{"level":"info","ts":1.5,"logger":"tls","msg":"renewed","status":"valid"}"#,
         r#"{"level":"info","time":"2027-01-02T09:00:00Z","message":"Starting"}"#,
         r#"{"time":"2027-01-02T09:00:00.000Z","address":"::1","route":"unmatched","verdict":"invalid","status":503}"#,
+        r#"{"time":"2027-01-02T09:00:00.000Z","address":"::1","route":"unmatched","verdict":"invalid","status":431}"#,
         r#"2027/01/02 09:00:00 [error] 7#7: *1 failed, client: ::1, request: "GET / HTTP/1.1""#,
         "[Sat Jan 02 09:00:00.000001 2027] [mpm_event:notice] [pid 7] resuming",
         "\x1b[90m2027-01-02T09:00:00Z\x1b[0m \x1b[32mINF\x1b[0m Starting",

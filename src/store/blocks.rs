@@ -9,52 +9,60 @@ use crate::observe::warn_rarely;
 use std::collections::HashMap;
 
 /// `ARGV` is empty to read, or holds a range and its seconds, where zero lifts the block. The
-/// response is each range with the seconds that it has left.
+/// response says whether that range was blocked before, and has each range with its seconds left.
 const SCRIPT: &str = "
 local now = tonumber(redis.call('TIME')[1])
+local was_blocked = 0
 if ARGV[1] then
-  redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
+  redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+  was_blocked = 1 - redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
   redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
   local last = redis.call('ZRANGE', KEYS[1], -1, -1, 'WITHSCORES')[2]
   if last then redis.call('EXPIREAT', KEYS[1], last) end
 end
 local blocks = redis.call('ZRANGEBYSCORE', KEYS[1], now + 1, '+inf', 'WITHSCORES')
 for i = 2, #blocks, 2 do blocks[i] = blocks[i] - now end
-return blocks";
+return {was_blocked, blocks}";
 
 impl Store {
-    /// Blocks a range on every node for `span`, or lifts its block if that is zero.
+    /// Blocks a range on every node for `span`, or lifts its block if that is zero. Says whether
+    /// the store had a block of that range.
     pub(crate) async fn block(
         &self,
         range: AddressRange,
         span: Span,
         blocks: &Blocks,
-    ) -> Result<(), StoreError> {
+    ) -> Result<bool, StoreError> {
         let change = [range.to_string(), span.seconds().to_string()];
         self.exchange_blocks(&change, blocks).await
     }
 
     /// Replaces the shared blocks in `blocks` with the store's.
     pub(super) async fn read_blocks(&self, blocks: &Blocks) -> Result<(), StoreError> {
-        self.exchange_blocks(&[], blocks).await
+        self.exchange_blocks(&[], blocks).await.map(drop)
     }
 
     /// Applies `change`, which may be empty, and copies the resulting set into `blocks`.
-    async fn exchange_blocks(&self, change: &[String], blocks: &Blocks) -> Result<(), StoreError> {
+    async fn exchange_blocks(
+        &self,
+        change: &[String],
+        blocks: &Blocks,
+    ) -> Result<bool, StoreError> {
         let key = format!("{}blocks", self.config.prefix);
         let response = self
             .send(redis::cmd("EVAL").arg(SCRIPT).arg(1).arg(key).arg(change))
             .await?;
-        let shared: Vec<(String, u64)> = match redis::from_redis_value(response) {
-            Ok(shared) => shared,
-            Err(error) => {
-                warn_rarely!("cannot read the store's list of blocks: {error}");
-                return Err(StoreError::NoResponse);
-            }
-        };
+        let (was_blocked, shared): (bool, Vec<(String, u64)>) =
+            match redis::from_redis_value(response) {
+                Ok(parsed) => parsed,
+                Err(error) => {
+                    warn_rarely!("cannot read the store's list of blocks: {error}");
+                    return Err(StoreError::NoResponse);
+                }
+            };
         let now = self.clock.wall().unix_seconds();
         blocks.edit(&self.clock, |list| replace_shared(list, &shared, now));
-        Ok(())
+        Ok(was_blocked)
     }
 }
 

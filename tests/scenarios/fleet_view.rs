@@ -205,3 +205,61 @@ fn a_limit_that_is_not_shared_shows_the_node_that_refuses_and_is_reset_on_all_or
     nodes[1].process().signal(Signal::CONT);
     assert_has(&reset.text(), "not reset on every node");
 }
+
+#[test]
+fn a_block_is_lifted_from_a_node_that_has_not_heard_of_it() {
+    let redis = Redis::start();
+    let nodes = fleet(2, &redis.table());
+    let status = |node: &Site, target: String| node.admin(&post(&target, "").bearer(TOKEN)).status;
+    for host in 1..=3 {
+        let unblock = || status(&nodes[1], format!("/api/unblock?address=192.0.2.{host}"));
+        assert_eq!(unblock(), 404);
+        assert_eq!(
+            status(
+                &nodes[0],
+                format!("/api/block?address=192.0.2.{host}&for=1h")
+            ),
+            200
+        );
+        assert_eq!(unblock(), 200);
+    }
+}
+
+/// An identity server for tokens of the account `acme`. Each token is the name of its plan.
+fn server_of_plans() -> Upstream {
+    Upstream::responding(|request, connection| {
+        let plan = if request.text().contains("partner") {
+            "partner"
+        } else {
+            "free"
+        };
+        let body = json!({ "active": true, "sub": "acme", "plan": plan }).to_string();
+        let head = "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length";
+        connection.write(format!("{head}: {}\r\n\r\n{body}", body.len()));
+        true
+    })
+}
+
+#[test]
+fn a_node_that_does_not_know_a_plan_resets_it_and_a_move_to_an_unlimited_plan_is_shown() {
+    let server = server_of_plans();
+    let redis = Redis::start();
+    let limit =
+        "rate = 'unlimited'\nper = 'account'\nplans = { free = '3/h', partner = 'unlimited' }";
+    let file = format!(
+        "credentials.introspect = {{ url = '{}', timeout = '9s' }}\n{}\n{}",
+        server.url(),
+        one_limit(limit),
+        redis.table()
+    );
+    let nodes = fleet(2, &file);
+    let figures = || {
+        let usage = nodes[0].ask_json(&["inspect", "limit", "acme"]);
+        json!([usage["rate"], usage["other_rates"], usage["spent"]])
+    };
+    assert_eq!(nodes[1].passes(&get("/").bearer("free"), 2), 2);
+    nodes[0].ask(&["reset", "limit", "acme"]);
+    assert_eq!(figures(), json!(["3/h", [], 0]));
+    assert_eq!(nodes[1].passes(&get("/").bearer("partner"), 5), 5);
+    assert_eq!(figures(), json!(["unlimited", [], 0]));
+}

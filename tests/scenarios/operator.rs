@@ -248,6 +248,101 @@ fn a_row_whose_value_was_cut_opens_no_other_counter() {
     let opened = site.admin(&get(&format!("/api/inspect?limit=limit&value={shown}")).bearer(TOKEN));
     assert_has(&opened.text(), "too long to keep");
     assert_has(&site.ask(&["inspect", "limit", &tenant]), "4 of 5");
+    let found = site.admin(&get("/api/find?text=ttt").bearer(TOKEN)).json();
+    let row = &found["counters"][0];
+    assert_eq!(
+        json!([row["caller"], row["activity"]["allowed"], row["spent"]]),
+        json!([[shown], 1, null])
+    );
+    assert_has(&site.ask(&["reset", "limit", &tenant]), "1 had been spent");
+    assert_has(&site.ask(&["inspect", "limit", &tenant]), "5 of 5");
+}
+
+const PLANS: &str =
+    "rate = '5/h'\nper = 'account'\nplans = { free = '1/h', pro = '9/h', partner = 'unlimited' }";
+
+#[test]
+fn only_the_keys_that_an_account_has_now_set_its_rate() {
+    let site = Site::start(&one_limit(PLANS));
+    let set_keys = |keys: &[_]| assert!(site.after(|| site.write("keys.toml", keys_file(keys))));
+    set_keys(&[
+        ("changed", "account = 'a'\nplan = 'free'"),
+        ("removed", "account = 'b'\nplan = 'free'"),
+        ("moved", "account = 'c'\nplan = 'free'"),
+    ]);
+    for key in ["changed", "removed", "moved"] {
+        site.send(&get("/").bearer(key));
+    }
+    set_keys(&[
+        ("changed", "account = 'a'\nplan = 'partner'"),
+        ("new", "account = 'b'\nplan = 'pro'"),
+        ("moved", "account = 'd'\nplan = 'pro'"),
+    ]);
+    for (account, rate) in [("a", "unlimited"), ("b", "9/h"), ("c", "5/h")] {
+        let usage = site.ask_json(&["inspect", "limit", account]);
+        assert_eq!(
+            json!([
+                usage["caller"],
+                usage["rate"],
+                usage["other_rates"],
+                usage["spent"]
+            ]),
+            json!([[account], rate, [], 1])
+        );
+    }
+}
+
+#[test]
+fn a_reset_empties_the_counter_and_ends_the_ban_of_a_caller_who_is_unlimited_for_now() {
+    let site = Site::start(&one_limit(&format!("{PLANS}\nban.after = 1")));
+    let set_plan = |plan| {
+        let keys = keys_file(&[("key", &format!("account = 'a'\nplan = '{plan}'"))]);
+        assert!(site.after(|| site.write("keys.toml", keys)));
+    };
+    let request = get("/").bearer("key");
+    set_plan("free");
+    assert_eq!(site.passes(&request, 3), 1);
+    set_plan("partner");
+    assert_has(&site.ask(&["inspect", "limit", "a"]), "banned until");
+    assert_has(&site.ask(&["reset", "limit", "a"]), "1 had been spent");
+    set_plan("free");
+    assert_eq!(site.passes(&request, 2), 1);
+}
+
+#[test]
+fn an_account_without_an_app_means_its_only_app_or_lists_them() {
+    let keys = keys_file(&[
+        ("a1", "account = 'ann'\napp = 'crm'"),
+        ("a2", "account = 'ann'\napp = 'mail'"),
+        ("b1", "account = 'bob'\napp = 'crm'"),
+        ("c1", "account = 'cy'\napp = 'crm'"),
+        ("c2", "account = 'cy'"),
+    ]);
+    let file = one_limit("rate = '1/h'\nper = ['account', 'app']");
+    let site = Site::prepare(Upstream::start(), &file, &[("keys.toml", &keys)]).started();
+    let statuses = || ["a1", "b1", "c1", "c2"].map(|key| site.send(&get("/").bearer(key)).status);
+    assert_eq!(statuses(), [200; 4]);
+    let refused = site.admin(&post("/api/reset?limit=limit&value=ann", "").bearer(TOKEN));
+    assert_has(&refused.text(), "ann crm --as named; ann mail --as named");
+    site.ask(&["reset", "limit", "bob"]);
+    site.ask(&["reset", "limit", "cy"]);
+    assert_eq!(statuses(), [429, 200, 429, 200]);
+}
+
+#[test]
+fn a_request_whose_head_cannot_be_read_has_a_line_in_the_access_log() {
+    let mut site = Site::start("server.access_log = 'access.log'");
+    let mut client = site.connect();
+    client.write("GET /?secret HTTP/1.1\r\nHost: a\r\nbad header\r\n\r\n");
+    assert_eq!(client.response().status, 400);
+    drop(client);
+    site.stop();
+    let lines = log_lines(&site, "access.log");
+    let shown = |line: &Value| json!([line["verdict"], line["status"], line["path"]]);
+    assert_eq!(
+        lines.iter().map(shown).collect::<Value>(),
+        json!([["invalid", 400, null]])
+    );
 }
 
 fn log_lines(site: &Site, name: &str) -> Vec<Value> {

@@ -50,7 +50,8 @@
  */
 
 /**
- * One counter. An unlimited caller's has no figures, and one whose plan is not known has only `spent`.
+ * One counter. If its caller is unlimited, or its plan is not known, `spent` is its only figure.
+ * It has none if its limit counts nobody, or if a search knows only the start of its value.
  * @typedef {object} Usage
  * @property {string} name
  * @property {string[]} caller

@@ -187,7 +187,7 @@ function searchView(text) {
     const row = (usage) => [
       [usage.name, usage.caller, usage.as],
       [callerLink({ ...usage, limit: usage.name }), ...marks(usage)],
-      usage.name, formatCount(usage.spent ?? 0), usage.activity ? remainingOf(usage) : "unlimited", refusals(usage.activity?.refused ?? 0),
+      usage.name, usage.spent === undefined ? "–" : formatCount(usage.spent), usage.rate === "unlimited" ? "unlimited" : remainingOf(usage), refusals(usage.activity?.refused ?? 0),
     ];
     const found = table(["Caller", "Limit", "#Spent", "#Remaining", "#Refused"], counters.map(row), "No caller, and no recent refusal or failure, matches.");
     return { title: `Callers like “${text}”`, content: [fleetGaps(fleet).map(note), found, cut && note("More match than are listed. Type more of the name.")] };
