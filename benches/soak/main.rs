@@ -1,4 +1,4 @@
-//! Mixed traffic through two nodes while everything around them fails in turn. It runs for ten minutes, or for
+//! Mixed traffic through two nodes while everything around them fails in turn. It runs for 25 minutes, or for
 //! `SOAK_SECONDS`. The first node is never restarted, so that a leak would show in it. Then one node is
 //! besieged for a fifth as long.
 
@@ -220,7 +220,8 @@ impl World {
 }
 
 fn main() {
-    let length = std::env::var("SOAK_SECONDS").map_or(600, |seconds| seconds.parse().unwrap());
+    // In a shorter run the history of callers is still filling, which looks like a leak.
+    let length = std::env::var("SOAK_SECONDS").map_or(1500, |seconds| seconds.parse().unwrap());
     let (mut world, until) = (World::new(), Instant::now() + Duration::from_secs(length));
     let nodes = world.listeners;
     let descriptors = world.nodes[0].process().descriptors();
