@@ -40,6 +40,15 @@ fn identity_server(response: &Arc<Mutex<String>>) -> Upstream {
     })
 }
 
+/// A node that has accepted a token by a fetched key set, the set's server, and what that publishes.
+fn with_fetched_keys(tokens: &Value) -> (Site, Upstream, Arc<Mutex<String>>) {
+    let published = Arc::new(Mutex::new(tokens["keys"].to_string()));
+    let server = identity_server(&published);
+    let site = Site::start(&jwt_file(&server.url()));
+    assert_eq!(limit_for(&site, &tokens["good"][0]), KNOWN);
+    (site, server, published)
+}
+
 #[test]
 fn a_token_and_a_key_of_one_connection_share_an_allowance_and_a_forged_token_buys_nothing() {
     let tokens = tokens();
@@ -81,10 +90,7 @@ fn a_token_and_a_key_of_one_connection_share_an_allowance_and_a_forged_token_buy
 #[test]
 fn a_rotated_key_set_is_fetched_and_the_last_good_one_outlives_an_outage() {
     let tokens = tokens();
-    let published = Arc::new(Mutex::new(tokens["keys"].to_string()));
-    let server = identity_server(&published);
-    let site = Site::start(&jwt_file(&server.url()));
-    assert_eq!(limit_for(&site, &tokens["good"][0]), KNOWN);
+    let (site, server, published) = with_fetched_keys(&tokens);
     *published.lock().unwrap() = "<html>".into();
     eventually("a failed fetch", || {
         (limit_for(&site, &tokens["next"]) == ANONYMOUS
@@ -103,10 +109,7 @@ fn a_rotated_key_set_is_fetched_and_the_last_good_one_outlives_an_outage() {
 #[test]
 fn an_outage_does_not_bring_back_a_token_whose_key_was_withdrawn() {
     let tokens = tokens();
-    let published = Arc::new(Mutex::new(tokens["keys"].to_string()));
-    let server = identity_server(&published);
-    let site = Site::start(&jwt_file(&server.url()));
-    assert_eq!(limit_for(&site, &tokens["good"][0]), KNOWN);
+    let (site, _server, published) = with_fetched_keys(&tokens);
     *published.lock().unwrap() = tokens["next_keys"].to_string();
     eventually("the new key", || {
         (limit_for(&site, &tokens["next"]) == KNOWN).then_some(())
@@ -340,10 +343,7 @@ fn a_key_that_is_not_for_signatures_verifies_nothing() {
 #[test]
 fn a_rotation_is_noticed_when_tokens_name_no_key() {
     let tokens = tokens();
-    let published = Arc::new(Mutex::new(tokens["keys"].to_string()));
-    let server = identity_server(&published);
-    let site = Site::start(&jwt_file(&server.url()));
-    assert_eq!(limit_for(&site, &tokens["good"][0]), KNOWN);
+    let (site, _server, published) = with_fetched_keys(&tokens);
     *published.lock().unwrap() = tokens["next_keys"].to_string();
     eventually("the new key", || {
         (limit_for(&site, &tokens["next_unnamed"]) == KNOWN).then_some(())

@@ -34,6 +34,8 @@ struct Exchange {
 }
 
 /// Sends `message`, which is a head and what has been read of its body, and relays the response.
+///
+/// An open stream keeps each local of this function in memory, so the timeouts are looked up at each use.
 pub async fn forward(
     relay: &mut Relay<'_, impl Downstream>,
     message: Vec<u8>,
